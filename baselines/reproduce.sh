@@ -26,10 +26,6 @@ Relative paths start at the repository. A run that was stopped continues; remove
 END
 }
 
-# The runs were recorded under other defaults than today's. These flags give those back.
-RECORDED_TRAINING=(--gin.RESTORE_TRAINING_STATE=True --gin.ON_LOSS_SPIKE=warn --gin.EVAL_PERIOD=1000
-  --gin.CHECKPOINT_PERIOD=1000)
-RECORDED_DECODING=(--gin.USE_GENERATION_CONFIG=False)
 MNLI_LENGTHS=(--gin.INPUT_LENGTH=512 --gin.TARGET_LENGTH=48)
 SQUAD_LENGTHS=(--gin.INPUT_LENGTH=960 --gin.TARGET_LENGTH=64)
 
@@ -49,9 +45,8 @@ launch() {
     python=$TE_PYTHON te=1
     flags+=(--gin.TransformerEngineConfig.emulate=True)
   fi
-  [[ $task == span_corruption ]] || flags+=("${RECORDED_DECODING[@]}")
   if [[ $command == train ]]; then
-    flags=("${RECORDED_TRAINING[@]}" "${flags[@]}" "--gin.MODEL_DIR=$folder")
+    flags+=("--gin.MODEL_DIR=$folder")
   else
     flags+=("--gin.EVAL_OUTPUT_DIR=$folder")
   fi
@@ -113,11 +108,11 @@ kernels() {
     --gin.TRAIN_STEPS=100 --gin.BATCH_SIZE=4 --gin.INPUT_LENGTH=64 --gin.TARGET_LENGTH=16 \
     --gin.LEARNING_RATE=3e-3 --gin.WARMUP_STEPS=20
   launch train "kernels_$1_mnli" xla_fp8 mnli mnli "${both[@]}" --gin_file=gin_configs/runs/finetune.gin \
-    "--gin.INITIAL_CHECKPOINT_PATH=$RUNS/kernels_$1_pretrain" --gin.TRAIN_STEPS=220 --gin.BATCH_SIZE=2 --gin.PACK=True \
+    "--gin.INITIAL_CHECKPOINT_PATH=$RUNS/kernels_$1_pretrain" --gin.TRAIN_STEPS=120 --gin.BATCH_SIZE=2 --gin.PACK=True \
     --gin.INPUT_LENGTH=256 --gin.TARGET_LENGTH=32 "--gin.infer_eval/utils.DatasetConfig.split=validation_matched[:64]" \
     --gin.MAX_DECODE_LENGTH=16 \
     --gin.LEARNING_RATE=4e-3 --gin.WARMUP_STEPS=0 "--gin.SCHEDULE='constant * cosine_decay'" \
-    --gin.create_learning_rate_scheduler.{step_offset=100,steps_per_cycle=120}
+    --gin.create_learning_rate_scheduler.steps_per_cycle=120
 }
 
 # attention: fine-tunes one pre-trained model twice, unfused and through our attention kernel in the interpreter.
@@ -130,11 +125,11 @@ attention() {
   for kernel in unfused t5; do
     launch train "attention_${kernel}_mnli" plain mnli mnli "${all[@]}" --gin_file=gin_configs/runs/finetune.gin \
       "--gin.TransformerEngineConfig.attention=$kernel" "--gin.INITIAL_CHECKPOINT_PATH=$RUNS/attention_pretrain" \
-      --gin.TRAIN_STEPS=160 --gin.BATCH_SIZE=2 --gin.PACK=True --gin.INPUT_LENGTH=384 --gin.TARGET_LENGTH=48 \
+      --gin.TRAIN_STEPS=60 --gin.BATCH_SIZE=2 --gin.PACK=True --gin.INPUT_LENGTH=384 --gin.TARGET_LENGTH=48 \
       --gin.EVAL_PERIOD=20 --gin.EVAL_STEPS=8 --gin.EVAL_BEFORE_TRAINING=True \
       "--gin.infer_eval/utils.DatasetConfig.split=validation_matched[:8]" \
       --gin.MAX_DECODE_LENGTH=16 --gin.WARMUP_STEPS=0 "--gin.SCHEDULE='constant * cosine_decay'" \
-      --gin.create_learning_rate_scheduler.{step_offset=100,steps_per_cycle=60}
+      --gin.create_learning_rate_scheduler.steps_per_cycle=60
   done
 }
 
