@@ -33,6 +33,7 @@ _log = logging.getLogger(__name__)
 FILE_TOKENS = 1 << 24
 _CHUNK_CHARACTERS = 1 << 18  # Decides where running text is cut into examples, so saved runs depend on it.
 _SAMPLED_CHUNKS = 4
+_BRIEF_SECONDS = 30  # Shorter work needs no estimate of its cost.
 _MB = 10**6
 
 
@@ -137,12 +138,15 @@ class TokenisingJob:
         self._require_space(missing, needed, setting)
         workers = min(max(self.workers, 1), available_cores()) * min(processes, len(missing))
         seconds = bytes_left * cost.seconds / workers
+        if seconds < _BRIEF_SECONDS:
+            _log.info("Tokenising %s file(s) of %s", f"{len(missing):,}", self.split.name)
+            return
         _log.info(
             "Tokenising %s file(s) of %s into %s: about %s, and %s MB of disk.%s",
             f"{len(missing):,}",
             self.split.name,
             folder,
-            format_duration(max(seconds, 1)),
+            format_duration(seconds),
             f"{max(needed / _MB, 1):,.0f}",
             advice,
         )

@@ -44,11 +44,17 @@ def first_targets(data, **changes):
     return targets_of(run(dataclasses.replace(data, **changes), 1)[0])
 
 
+def test_long_tokenising_says_what_it_costs_and_how_to_do_it_ahead(data, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "t5x_te")
+    monkeypatch.setattr(tokenising, "_BRIEF_SECONDS", 0)
+    first_targets(data)
+    assert "1 MB of disk. It is done once. `t5x-te prepare` with the same flags" in caplog.text
+
+
 def test_a_second_start_tokenises_nothing_even_if_the_data_has_moved(data, tmp_path, caplog):
     caplog.set_level(logging.INFO, "t5x_te")
     assert first_targets(data) == list(map(str, range(100, 400)))
-    assert "Tokenising 3 file(s) of text_to_text (train) into" in caplog.text
-    assert "`t5x-te prepare` with the same flags" in caplog.text
+    assert "Tokenising 3 file(s) of text_to_text (train)" in caplog.messages
     before = stamps_in(tmp_path)
     caplog.clear()
     moved = TextToText((tmp_path / "data").rename(tmp_path / "moved"))
