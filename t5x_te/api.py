@@ -20,6 +20,7 @@ from t5x_te.checkpoints.task_record import ignores_instructions, recorded_macros
 from t5x_te.data.in_memory import python_records
 from t5x_te.data.tokenizer import vocabulary_from_name
 from t5x_te.data.vocabulary import Vocabulary
+from t5x_te.decoding.batch_size import BatchSize
 from t5x_te.decoding.features import unpadded
 from t5x_te.decoding.generate_arguments import settle_arguments
 from t5x_te.decoding.predictor import Predictor
@@ -246,7 +247,7 @@ def load(
     dtype: str = "auto",
     vocabulary: str | os.PathLike[str] | Vocabulary | None = None,
     *,
-    batch_size: int = 32,
+    batch_size: BatchSize = "auto",
     enable_fp8: bool = False,
     emulate: bool = False,
     scale_attn_logits: bool | None = None,
@@ -259,11 +260,13 @@ def load(
       checkpoint: One of ours, a run's folder (its best, else its latest), T5X's, or a Hugging Face model.
       dtype: "float32", "bfloat16", or "auto" for bfloat16 on a GPU and float32 on a CPU.
       vocabulary: For a checkpoint that has none, the one that it was trained with; see `vocabulary_from_name`.
+      batch_size: Inputs at once, over all devices. "auto" is 32 on a CPU, and on a GPU follows its free memory.
       emulate: Run Transformer Engine's JAX fallbacks where there is no GPU.
       scale_attn_logits: True for a T5X checkpoint that was trained with it, which its files do not record.
       tp_size, fsdp_size: Devices that split the model between them.
     """
-    require_count("batch_size", batch_size)
+    if batch_size != "auto":
+        require_count("batch_size", batch_size)
     if isinstance(vocabulary, str | os.PathLike):
         vocabulary = vocabulary_from_name(os.fspath(vocabulary))
     settings = ModelSettings(
@@ -282,7 +285,7 @@ def load(
     return open_model(settings, opened, batch_size)
 
 
-def open_model(settings: ModelSettings, opened: Checkpoint, batch_size: int = 32) -> LoadedModel:
+def open_model(settings: ModelSettings, opened: Checkpoint, batch_size: BatchSize = "auto") -> LoadedModel:
     opened = with_factors_in_memory(opened)
     setup = set_up_prediction(settings, opened).verified()
     model, weights = setup.load()

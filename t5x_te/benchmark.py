@@ -18,7 +18,7 @@ SUITES = {
     "input": "tokenising and batching, for one process and a large job, against bare SentencePiece and seqio",
     "checkpoint": "saves and restores against Orbax, with and without its compression",
     "kernels": "checks each fused FP8 kernel on the GPU at hand, and times it against XLA's path",
-    "gpu": "large, xl and small on the GPU at hand, beside their estimates, transformers and the published rows",
+    "gpu": "training and prediction on the GPU at hand, beside estimates, transformers and the published rows",
     "quickstart": "trains the quickstart in bfloat16 and in FP8, kills it and resumes it",
 }
 

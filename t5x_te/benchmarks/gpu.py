@@ -1,4 +1,4 @@
-"""Training steps on the GPU at hand, beside their estimates, transformers and the published rows.
+"""Training steps and prediction on the GPU at hand, beside their estimates, transformers and the published rows.
 
 Needs no network, TE or TensorFlow. This process never starts JAX's devices; its workers do.
 """
@@ -16,7 +16,18 @@ from typing import Any
 
 from t5x_te.backends.te_loading import te_installed
 from t5x_te.benchmarks import output
-from t5x_te.benchmarks.gpu_cases import CASES, PEER, SIZES, Recipe, by_importance, title, uses_fp8
+from t5x_te.benchmarks.gpu_cases import (
+    BEAM_COUNTS,
+    CASES,
+    PEER,
+    PREDICTION_CASES,
+    PREDICTION_PEER,
+    SIZES,
+    Recipe,
+    by_importance,
+    title,
+    uses_fp8,
+)
 from t5x_te.benchmarks.harness import Figure, Report, Timing
 from t5x_te.benchmarks.workers import at_once, look_at_machine
 from t5x_te.comparison.published import gpu_family, published_rows
@@ -35,19 +46,24 @@ _STEPS = "t5x_te.benchmarks.gpu_steps"
 # JAX's own allocator never gives back what the autotuner once took.
 _COMPILING = NO_PREALLOCATION | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 _MOST_TIME_FOR_ONE = 0.4  # of --minutes, so that a case that hangs leaves time for the others
+_MOST_PREDICTION_REPEATS = 3  # Each is already over a hundred decoding steps.
+_AS_IN_TRAINING = {"predict_bf16": "bf16", "predict_fp8": "fp8", PREDICTION_PEER: PEER}  # cases with the same needs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["large", "xl", "small"], help="tiny needs no GPU")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="by default all that can run")
+    cases = [*CASES, *PREDICTION_CASES]
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases, help="by default all that can run")
     parser.add_argument("--num_gpus", type=int, default=1, help="of this machine, data parallel")
     parser.add_argument("--rows", type=int, help="for each GPU; by default as published")
+    parser.add_argument("--inputs", type=int, default=32, help="in the batch that is predicted, on one GPU")
     parser.add_argument("--repeats", type=int, default=10)
     parser.add_argument("--minutes", type=float, default=9, help="what is not timed by then is left out")
 
 
 def run(args: argparse.Namespace) -> Report:
     require_count("--num_gpus", args.num_gpus)
+    require_count("--inputs", args.inputs)
     require_count("--repeats", args.repeats)
     require_count("--rows", 1 if args.rows is None else args.rows)
     require_number("--minutes", args.minutes)
@@ -62,6 +78,9 @@ def run(args: argparse.Namespace) -> Report:
             output.save_so_far(args, suite.report())
             said = f"{_rate(result):,.1f} seq/s a device" if "seconds" in result else f"skipped: {result['skipped']}"
             logger.info("%s, %s: %s.", size, suite.title(case), said)
+        for key, result in suite.prediction_outcomes():
+            suite.predictions[key] = result
+            output.save_so_far(args, suite.report())
     report = suite.report()
     if not report.timings:
         raise UserError("Nothing could be timed. " + " ".join(note for note in report.notes if "skipped" in note))
@@ -79,6 +98,8 @@ class _Suite:
         self._order = by_importance(args.sizes, args.cases)
         self._checked: dict[str, Result] = {size: {"fused": [], "notes": []} for size in args.sizes}
         self.results: dict[Key, Result] = {}
+        predicted = [case for case in PREDICTION_CASES if case in args.cases]
+        self.predictions = {(size, case): {"skipped": "not reached"} for size in args.sizes for case in predicted}
 
     def title(self, case: str) -> str:
         return title(case, self._machine["has_fp8"])
@@ -89,7 +110,8 @@ class _Suite:
         unsupported = {key: self._unsupported_reason(*key) for key in self._order}
         yield from ((key, {"skipped": reason}) for key, reason in unsupported.items() if reason)
         waiting = [key for key, reason in unsupported.items() if not reason]
-        logger.info("Compiling %d case(s), %d at a time. A large one takes minutes.", len(waiting), at_once())
+        if waiting:
+            logger.info("Compiling %d case(s), %d at a time. A large one takes minutes.", len(waiting), at_once())
         compiled = {key: pool.submit(self._compile, key) for key in waiting if key[1] != PEER}
         crowded_out = []
         while waiting:
@@ -111,6 +133,30 @@ class _Suite:
                 logger.info("Trying %s, %s again, with the GPU to itself.", key[0], self.title(key[1]))
                 yield key, self._time(key, self._compilation_again(key, compiled.get(key)), alone=True)
 
+    def prediction_outcomes(self) -> Iterator[tuple[Key, Result]]:
+        """One at a time, each with the GPU to itself."""
+        for size, case in list(self.predictions):
+            logger.info("Timing %s's prediction in %s.", size, PREDICTION_CASES[case])
+            try:
+                yield (size, case), self._time_prediction(self._recipes[size], case)
+            except WorkerError as error:
+                yield (size, case), {"skipped": str(error).rstrip(".")}
+
+    def _time_prediction(self, recipe: Recipe, case: str) -> Result:
+        if reason := self._unsupported_reason(recipe.size, _AS_IN_TRAINING[case]):
+            return {"skipped": reason}
+        inputs = self._args.inputs
+        repeats = min(self._args.repeats, _MOST_PREDICTION_REPEATS)
+        if case == PREDICTION_PEER:
+            arch = recipe.architecture
+            function = "t5x_te.benchmarks.train_peer.time_generate"
+            shape = inputs, *recipe.lengths
+            work: tuple[Any, ...] = arch.to_json(), count_parameters(arch), shape, BEAM_COUNTS, self._machine["on_gpu"]
+        else:
+            function = "t5x_te.benchmarks.gpu_predict.time_prediction"
+            work = recipe.size, inputs, case == "predict_fp8"
+        return self._workers.call(function, *work, repeats, limit=self._limit)
+
     def _compilation_again(self, key: Key, first: concurrent.futures.Future[Result] | None) -> Callable[[], Result]:
         if first is None:
             return dict
@@ -118,7 +164,7 @@ class _Suite:
 
     def _check_kernels(self) -> None:
         """Before anything compiles, as the checks' timings decide what is compiled."""
-        if not (set(self._args.cases) - {PEER, "unfused_attention"} and self._machine["has_fp8"]):
+        if not (set(self._args.cases) - {PEER, "unfused_attention", *PREDICTION_CASES} and self._machine["has_fp8"]):
             return
         logger.info("Finding which fused kernels a run would use on this %s.", self._machine["device"])
         recipes = [dataclasses.asdict(recipe) for recipe in self._recipes.values()]
@@ -195,11 +241,47 @@ class _Suite:
             cases = [{"case": case, **result} for case, result in results.items()]
             work = {"flops": flops, "dropout_rate": recipe.dropout_rate, "fused": self._checked[size]["fused"]}
             details[size] = dataclasses.asdict(recipe) | work | {"cases": cases}
+            predictions = {case: result for (s, case), result in self.predictions.items() if s == size}
+            details[size]["prediction"] = predictions
+            prediction = prediction_report(recipe, predictions)
+            timings += prediction.timings
+            figures += prediction.figures
+            notes += prediction.notes
         notes += [] if machine["on_gpu"] else ["This was a CPU, with FP8 emulated. It says nothing of any GPU's speed."]
         notes += ["Published rows include communication across many GPUs."]
         notes += ["Memory is for one GPU: the compiled step's for us, and the measured peak for transformers."]
         work_line = "T5 1.1 pre-training steps on random tokens: AdamW, and as published dropout 0.1 only below large"
         return Report(work_line, timings, figures, list(dict.fromkeys(notes)), details, (), machine["environment"])
+
+
+def prediction_report(recipe: Recipe, results: dict[str, Result]) -> Report:
+    """One size's part of the report, from its results by case."""
+    input_length, new_tokens = recipe.lengths
+    timed = {case: result for case, result in results.items() if "skipped" not in result}
+    timings = []
+    figures = []
+    for beams in BEAM_COUNTS:
+        prefix = f"{recipe.size}, " + ("greedy decoding" if beams == 1 else f"{beams} beams")
+        rates = {}
+        for case, result in timed.items():
+            name = f"{prefix}, {PREDICTION_CASES[case]}"
+            note = f"{result['inputs']} inputs of {input_length} tokens, {new_tokens} new each, {result['how']}"
+            timings.append(Timing(name, result["seconds_by_beams"][str(beams)], note=note))
+            rates[case] = result["inputs"] * new_tokens / timings[-1].median
+            figures.append(Figure(f"{name}, measured", rates[case], "tokens/s"))
+        if peer_rate := rates.pop(PREDICTION_PEER, None):
+            figures += [
+                Figure(f"{prefix}, {PREDICTION_CASES[case]} over transformers", rate / peer_rate)
+                for case, rate in rates.items()
+            ]
+    notes = [
+        f"{recipe.size}, prediction in {PREDICTION_CASES[case]} was skipped: {result['skipped']}."
+        for case, result in results.items()
+        if case not in timed
+    ]
+    if timed:
+        notes.append("Prediction is timed on random weights, with the encoder and without compilation.")
+    return Report("", timings, figures, notes)
 
 
 def memory_share(needed: int, usable: int | None) -> dict[str, str]:

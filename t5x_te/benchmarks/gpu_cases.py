@@ -23,6 +23,11 @@ CASES = {
     "te_bf16": "TE bf16",
 }
 
+# These come after the training steps. Each decodes one batch with each of `BEAM_COUNTS`.
+PREDICTION_PEER = "predict_transformers"
+PREDICTION_CASES = {"predict_bf16": "bf16", PREDICTION_PEER: PEER, "predict_fp8": "FP8"}
+BEAM_COUNTS = (1, 4)
+
 _DEFAULTS = ("fp8", "bf16")
 # Its head is of a size that our attention kernel takes.
 _TINY = Architecture(64, 32, 1, 64, 64, num_encoder_layers=1, num_decoder_layers=1)

@@ -1,11 +1,12 @@
-"""Our training step in transformers on PyTorch. Imports no JAX, which would add to its memory."""
+"""Our training step and prediction in transformers on PyTorch. Imports no JAX, which would add to its memory."""
 
+import functools
 import gc
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from t5x_te.benchmarks.harness import queued_seconds
+from t5x_te.benchmarks.harness import queued_seconds, seconds_of
 from t5x_te.parallel.workers import pause_the_others
 
 
@@ -31,9 +32,7 @@ def time_compiled(
     import torch
     import transformers
 
-    if on_gpu and not torch.cuda.is_available():
-        raise RuntimeError(f"PyTorch {torch.__version__} sees no GPU")
-    device = "cuda" if on_gpu else "cpu"
+    device = _device(on_gpu)
     with torch.device(device):
         model = _model(arch, parameters, dropout_rate)
     # Blocks of a kind share one program. The model as a whole would compile for longer than the suite runs.
@@ -57,6 +56,40 @@ def time_compiled(
     )
     peak = torch.cuda.max_memory_allocated() if on_gpu else None
     return timed | {"rows": rows, "gpus": 1, "bytes": peak, "how": how, "warnings": warnings}
+
+
+def time_generate(
+    arch: Mapping[str, Any], parameters: int, shape: list[int], beam_counts: Sequence[int], on_gpu: bool, repeats: int
+) -> dict[str, Any]:
+    """As `gpu_predict.time_prediction`, with bfloat16 weights. `shape` is (inputs, their length, new tokens)."""
+    import torch
+    import transformers
+
+    inputs, input_length, new_tokens = shape
+    with torch.device(_device(on_gpu)):
+        model = _model(arch, parameters, dropout_rate=0.0).to(torch.bfloat16).eval()
+        tokens = torch.randint(2, arch["vocab_size"], (inputs, input_length))
+
+    @torch.inference_mode()
+    def generate(beams: int) -> Any:
+        lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+        return model.generate(tokens, attention_mask=torch.ones_like(tokens), num_beams=beams, **lengths).cpu()
+
+    seconds = {}
+    for beams in beam_counts:
+        if generate(beams).shape[1] != 1 + new_tokens:  # This call warms up.
+            raise RuntimeError("a prediction ended early")
+        seconds[str(beams)] = [seconds_of(functools.partial(generate, beams)) for _ in range(repeats)]
+    how = f"transformers {transformers.__version__}, not compiled, {model.config._attn_implementation} attention"
+    return {"inputs": inputs, "seconds_by_beams": seconds, "how": how}
+
+
+def _device(on_gpu: bool) -> str:
+    import torch
+
+    if on_gpu and not torch.cuda.is_available():
+        raise RuntimeError(f"PyTorch {torch.__version__} sees no GPU")
+    return "cuda" if on_gpu else "cpu"
 
 
 def _time_if_it_fits(

@@ -13,6 +13,7 @@ import numpy as np
 
 _SHORTEST = 16
 _PACKED_COUNTS = (2, 4, 8)  # how many examples a packed sequence may hold
+MOST_PACKED = max(_PACKED_COUNTS)
 
 
 class BatchShape(NamedTuple):

@@ -37,6 +37,14 @@ class BeamSearch:
     start_id: int = 0
     constraints: Constraints = dataclasses.field(default_factory=Constraints)
 
+    @property
+    def hypotheses(self) -> int:
+        return self.beams
+
+    @property
+    def branches(self) -> bool:
+        return self.beams > 1
+
     def start(self, real: jax.Array, keys: jax.Array) -> Beams:
         last = jnp.full((len(real), self.beams), self.start_id, jnp.int32)
         tokens = jnp.zeros((*last.shape, self.max_length), jnp.int32)
@@ -63,7 +71,7 @@ class BeamSearch:
 
         log_probs, kept = jax.lax.top_k(jnp.where(ends, -jnp.inf, log_probs), self.beams)
         state = Beams(pick(last, kept), pick(candidates, kept), log_probs, finished, scores)
-        if self.beams == 1:
+        if not self.branches:
             return state, None
         return state, pick(parents, kept)
 

@@ -1,7 +1,7 @@
 """The keys and values that decoding keeps, and attention over them.
 
 Shapes: R sequences of K packed inputs each, B = R * K inputs, N hypotheses per input, S input positions,
-C cached positions, H heads, D head size.
+C cached positions, H heads, D head size. The cache has G groups of M hypotheses: an input's beams, or else one each.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,9 @@ from t5x_te.decoding.search import pick
 from t5x_te.parallel.mesh import constrain
 
 KeysAndValues = tuple[jax.Array, jax.Array]
+
+# Masking does M times the arithmetic. With more beams than this, gathering each one's past costs less.
+_MOST_MASKED_BEAMS = 16
 
 
 class EncoderMemory(NamedTuple):
@@ -36,42 +39,81 @@ class EncoderMemory(NamedTuple):
         """One layer's cross-attention [B, N, H, D] for queries of that shape."""
         k, v = self.layers[layer]
         by_sequence = q.reshape(len(k), -1, *q.shape[2:])
-        logits = jnp.einsum("rnhd,rhsd->rhns", by_sequence, k, preferred_element_type=jnp.float32)
         allowed = jnp.repeat(self.input_mask, q.shape[1], axis=1)[:, None]
-        weights = jax.nn.softmax(jnp.where(allowed, logits, MASKED_OUT))
-        return jnp.einsum("rhns,rhsd->rnhd", weights.astype(v.dtype), v).reshape(q.shape)
+        return _attention(by_sequence, k, v, allowed).reshape(q.shape)
 
 
-def empty_cache(memory: EncoderMemory, hypotheses: int) -> list[KeysAndValues]:
-    """Each layer's self-attention keys and values [B * N, H, C, D], with C = 0.
+class Cache(NamedTuple):
+    """Each decoder layer's self-attention keys and values. An entry stays where it was written.
 
-    That is the shape that the matmuls take. Given another, XLA copies the cache at every step.
+    Beams branch from one another, so each finds its past among its group's entries by its `ancestry`.
     """
-    count = len(memory.present) * hypotheses
-    return jax.tree.map(lambda x: jnp.zeros((count, x.shape[1], 0, x.shape[3]), x.dtype), memory.layers)
+
+    layers: list[KeysAndValues]  # [G, H, C * M, D]. Given another shape, XLA copies the cache at every step.
+    ancestry: jax.Array  # [G, M, C]: which of its group wrote a hypothesis's entry for each position
+
+    @classmethod
+    def empty(cls, memory: EncoderMemory, hypotheses: int, branching: bool) -> "Cache":
+        """A cache of no positions."""
+        members = hypotheses if branching else 1
+        groups = len(memory.present) * hypotheses // members
+        layers = jax.tree.map(lambda x: jnp.zeros((groups, x.shape[1], 0, x.shape[3]), x.dtype), memory.layers)
+        return cls(layers, jnp.zeros((groups, members, 0), jnp.int32))
+
+    def grown(self, positions: int) -> "Cache":
+        """The cache with room for so many positions."""
+        groups, members, held = self.ancestry.shape
+
+        def padded(x: jax.Array) -> jax.Array:
+            return constrain(jnp.pad(x, [(0, 0), (0, 0), (0, (positions - held) * members), (0, 0)]), "batch", "heads")
+
+        own = jnp.broadcast_to(jnp.arange(members)[:, None], (groups, members, positions - held))
+        ancestry = constrain(jnp.concatenate([self.ancestry, own], axis=2), "batch")
+        return Cache(jax.tree.map(padded, self.layers), ancestry)
+
+    def branched(self, parents: jax.Array, step: jax.Array) -> "Cache":
+        """The cache in which each beam has the past of its parent [B, N], up to and including `step`."""
+        is_past = jnp.arange(self.ancestry.shape[2]) <= step
+        return self._replace(ancestry=jnp.where(is_past, pick(self.ancestry, parents), self.ancestry))
+
+    def attend(
+        self, layer: int, q: jax.Array, new: KeysAndValues, step: jax.Array, bias: jax.Array
+    ) -> tuple[jax.Array, KeysAndValues]:
+        """One layer's self-attention under its bias [H, C], and its cache with `new` [B, N, H, D] stored at `step`."""
+        groups, members, positions = self.ancestry.shape
+
+        def stored(past: jax.Array, x: jax.Array) -> jax.Array:
+            entries = x.reshape(groups, members, *x.shape[2:]).swapaxes(1, 2)
+            return jax.lax.dynamic_update_slice_in_dim(past, entries, step * members, axis=2)
+
+        k, v = map(stored, self.layers[layer], new)
+        is_past = jnp.arange(positions) <= step
+        if 1 < members <= _MOST_MASKED_BEAMS:
+            is_ancestor = (self.ancestry[..., None] == jnp.arange(members)) & is_past[:, None]
+            allowed = is_ancestor.reshape(groups, 1, members, -1)
+            context = _attention(q, k, v, allowed, jnp.repeat(bias, members, axis=1)[:, None])
+        else:
+            each_alone = q.reshape(-1, 1, *q.shape[2:])
+            context = _attention(each_alone, self._own_entries(k), self._own_entries(v), is_past, bias[:, None])
+        return context.reshape(q.shape), (k, v)
+
+    def _own_entries(self, entries: jax.Array) -> jax.Array:
+        """Each hypothesis's own past [G * M, H, C, D]."""
+        _, members, positions = self.ancestry.shape
+        if members == 1:
+            return entries
+        slots = jnp.arange(positions) * members + self.ancestry
+        own = jax.vmap(lambda x, indices: x.at[:, indices].get(mode="promise_in_bounds"))(entries, slots)
+        return jax.lax.collapse(own.swapaxes(1, 2), 0, 2)
 
 
-def grow_cache(cache: list[KeysAndValues], positions: int) -> list[KeysAndValues]:
-    """The cache padded to so many positions."""
-
-    def grown(x: jax.Array) -> jax.Array:
-        return constrain(jnp.pad(x, [(0, 0), (0, 0), (0, positions - x.shape[2]), (0, 0)]), "batch", "heads")
-
-    return jax.tree.map(grown, cache)
-
-
-def reorder_cache(cache: list[KeysAndValues], parents: jax.Array) -> list[KeysAndValues]:
-    """The cache in which each hypothesis has the past of its parent [B, N]."""
-    return jax.tree.map(lambda x: pick(x.reshape(*parents.shape, *x.shape[1:]), parents).reshape(x.shape), cache)
-
-
-def attend_cached(
-    past: KeysAndValues, new: KeysAndValues, q: jax.Array, step: jax.Array, bias: jax.Array
-) -> tuple[jax.Array, KeysAndValues]:
-    """One step's self-attention under its bias [H, C], and the cache with `new` [B, N, H, D] stored at `step`."""
-    flat = -1, *q.shape[2:]
-    k = jax.lax.dynamic_update_index_in_dim(past[0], new[0].reshape(flat), step, axis=2)
-    v = jax.lax.dynamic_update_index_in_dim(past[1], new[1].reshape(flat), step, axis=2)
-    logits = jnp.einsum("bhd,bhcd->bhc", q.reshape(flat), k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(jnp.arange(k.shape[2]) <= step, logits + bias, MASKED_OUT))
-    return jnp.einsum("bhc,bhcd->bhd", weights.astype(v.dtype), v).reshape(q.shape), (k, v)
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array, allowed: jax.Array, bias: jax.Array | float = 0) -> jax.Array:
+    """softmax(q.k + bias) v over the `allowed` keys, for queries [G, Q, H, D], and keys and values [G, H, S, D]."""
+    logits = jnp.einsum("gqhd,ghsd->ghqs", q, k, preferred_element_type=jnp.float32)
+    # The mask comes first, or XLA would write the bias out at the logits' size for the GEMM to add.
+    weights = jax.nn.softmax(jnp.where(allowed, logits, MASKED_OUT) + bias).astype(v.dtype)
+    queries = q.shape[1]
+    if v.dtype == jnp.bfloat16 and queries > 1 and queries % 8:
+        # With its batch axes first, a GEMM's operand is copied to pad Q to a multiple of 8. This order costs no copy.
+        return jnp.einsum("gqhs,ghsd->gqhd", jax.lax.optimization_barrier(weights.swapaxes(1, 2)), v)
+    return jnp.einsum("ghqs,ghsd->gqhd", weights, v)

@@ -3,9 +3,10 @@
 import collections
 import dataclasses
 import functools
+import logging
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -16,9 +17,12 @@ from t5x_te.backends.devices import on_gpu
 from t5x_te.backends.fused import FusedAttention
 from t5x_te.backends.t5_attention import T5Attention
 from t5x_te.data.vocabulary import Vocabulary
-from t5x_te.decoding import programs
+from t5x_te.decoding import batch_size as auto_batch
+from t5x_te.decoding import fp8, programs
+from t5x_te.decoding.batch_size import BatchSize, Work
 from t5x_te.decoding.batching import Batch, Batcher, BatchShape, example_lengths, padded_tokens, power_of_two, round_up
 from t5x_te.decoding.beam import BeamSearch, TransformersBeamSearch
+from t5x_te.decoding.cache import EncoderMemory
 from t5x_te.decoding.constraints import Constraints
 from t5x_te.decoding.features import checked_features, checked_ids
 from t5x_te.decoding.guide import Guide
@@ -30,6 +34,10 @@ from t5x_te.decoding.weights import Weights
 from t5x_te.errors import UserError, require_count
 from t5x_te.model.model import Model
 from t5x_te.parallel.mesh import batch_shards, sharding
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # Every step reads the whole cache, and most predictions end long before the maximum, so it grows only when needed.
 FIRST_CACHE_LENGTH = 64
@@ -60,6 +68,7 @@ class Predictor:
 
     Args:
       model: From `Model.for_inference`.
+      batch_size: "auto" is chosen for each call, from the free memory and the inputs.
       lengths: What "inputs" and "targets" are padded to without the fast path; None is the longest of each call.
       compile_cost: See `Batcher`; None estimates it for the model and the device.
       vocabulary: Needed only to hold predictions to choices or a pattern.
@@ -70,11 +79,14 @@ class Predictor:
         model: Model,
         mesh: Mesh,
         eos_id: int,
-        batch_size: int,
+        batch_size: BatchSize,
         lengths: Mapping[str, int] | None = None,
         compile_cost: float | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> None:
+        self._is_automatic = batch_size == "auto" and auto_batch.has_memory_limit(mesh)
+        if batch_size == "auto":
+            batch_size = auto_batch.USUAL
         require_count("The batch size", batch_size)
         if compile_cost is None:
             compile_cost = _COMPILE_COST["gpu" if on_gpu(mesh) else "cpu"] / model.architecture.emb_dim**2
@@ -89,13 +101,17 @@ class Predictor:
             parity = math.inf
         self._batcher = Batcher(batch_size, sequence_multiple, compile_cost, parity)
         self.shapes: dict[Search | str, set[BatchShape]] = collections.defaultdict(set)
+        self._logged_sizes: set[int] = set()
+        self._size_limit = math.inf  # lowered when a batch runs out of memory
 
-        self._encode = jax.jit(functools.partial(programs.encode, model))
-        self._begin = jax.jit(functools.partial(programs.begin, model), static_argnums=(0, 1))
-        self._decode = jax.jit(functools.partial(programs.decode, model), static_argnums=(0, 1))
+        stepping = fp8.for_decoding(model)
+        whole = fp8.for_whole_sequences(model)
+        self._encode = jax.jit(functools.partial(programs.encode, whole))
+        self._begin = jax.jit(functools.partial(programs.begin, stepping), static_argnums=(0, 1))
+        self._decode = jax.jit(functools.partial(programs.decode, stepping), static_argnums=(0, 1))
         self._narrow = jax.jit(programs.narrow)
-        self._score = jax.jit(functools.partial(programs.log_likelihoods, model))
-        self._hidden_states = jax.jit(functools.partial(programs.hidden_states, model))
+        self._score = jax.jit(functools.partial(programs.log_likelihoods, whole))
+        self._hidden_states = jax.jit(functools.partial(programs.hidden_states, whole))
         # Fused kernels limit lengths and segment ids, and save little beside the memory that all the logits take.
         unfused = dataclasses.replace(model, backend=dataclasses.replace(model.backend, attention=UnfusedAttention()))
         self._logits = jax.jit(functools.partial(programs.all_logits, unfused))
@@ -114,24 +130,26 @@ class Predictor:
           indices: Each input's index in a longer list, which with the seed decides its samples.
           on_batch: Called after each batch with the number of inputs done.
         """
-        search = self._search(settings)
-        guide = self._guide(settings, search.max_length)
+        search = self.search(settings)
+        guide = self.guide(settings, search.max_length)
         placed_guide = jax.tree.map(self._replicated, guide)
         inputs = self._checked(inputs, "Input")
         global_indices = np.arange(len(inputs)) if indices is None else np.asarray(indices)
         seed = np.uint32(settings.seed % 2**32)
         wanted = None if settings.return_all else 1
         results: list[list[Hypothesis]] = [[] for _ in inputs]
-        batches = self._batches(search, inputs, settings.fast_path)
-        uses = collections.Counter(shape for shape, _ in batches)
-        for shape, examples in _with_progress(batches, on_batch):
-            arrays = _tokens_and_lengths(inputs, examples, shape)
+        with jax.set_mesh(self._mesh):
+            step_weights = fp8.quantized(self._model, weights)
+
+        def search_batch(batch: Batch, alike: Sequence[Batch]) -> tuple[np.ndarray, np.ndarray]:
+            shape, examples = batch
+            memory = self._encode(weights, *map(self._put, _tokens_and_lengths(inputs, examples, shape)))
             batch_indices = self._put(np.resize(global_indices[examples], shape.capacity))
-            stragglers = self._stragglers(shape, uses[shape]) if settings.fast_path else 0
-            with jax.set_mesh(self._mesh):
-                tokens, scores = self._search_batch(
-                    search, placed_guide, weights, arrays, seed, batch_indices, stragglers
-                )
+            stragglers = self._stragglers(shape, len(alike)) if settings.fast_path else 0
+            return self._search_batch(search, placed_guide, step_weights, memory, seed, batch_indices, stragglers)
+
+        work = work_of(search, self._longest(inputs, settings.fast_path))
+        for examples, (tokens, scores) in self._run(search, inputs, work, settings.fast_path, search_batch, on_batch):
             _require_finite(scores[: len(examples), 0])
             for slot, example in enumerate(examples):
                 found = zip(tokens[slot, :wanted], scores[slot, :wanted].tolist(), strict=True)
@@ -153,30 +171,38 @@ class Predictor:
             raise UserError(f"There are {len(inputs)} inputs but {len(targets)} targets. Give one target for each.")
         inputs = self._checked(inputs, "Input")
         targets = self._checked(targets, "Target")
-        batches = self._batches("score", inputs, fast_path)
-        # Batches of one shape also share a target length, so that they share a program.
         shortest = _SHORTEST_TARGETS if fast_path else self._lengths.get("targets", 1)
-        longest: dict[BatchShape, int] = collections.defaultdict(lambda: shortest)
-        for shape, examples in batches:
-            longest[shape] = max(longest[shape], *(len(targets[example]) for example in examples))
-        scores = np.zeros(len(inputs))
-        for shape, examples in _with_progress(batches, on_batch):
-            target_length = power_of_two(longest[shape]) if fast_path else longest[shape]
+
+        def target_length(examples: Iterable[int]) -> int:
+            longest = max([shortest, *(len(targets[example]) for example in examples)])
+            return power_of_two(longest) if fast_path else longest
+
+        shared_lengths: dict[BatchShape, int] = {}  # so that batches of one shape share a program
+
+        def score_batch(batch: Batch, alike: Sequence[Batch]) -> np.ndarray:
+            shape, examples = batch
+            if shape not in shared_lengths:
+                shared_lengths[shape] = max(target_length(other.examples) for other in alike)
             input_arrays = _tokens_and_lengths(inputs, examples, shape)
-            target_arrays = _tokens_and_lengths(targets, examples, BatchShape(shape.sequences, target_length))
-            with jax.set_mesh(self._mesh):
-                found = self._score(weights, *map(self._put, input_arrays + target_arrays))
-            scores[examples] = np.asarray(found)[: len(examples)]
+            target_arrays = _tokens_and_lengths(targets, examples, BatchShape(shape.sequences, shared_lengths[shape]))
+            return np.asarray(self._score(weights, *map(self._put, input_arrays + target_arrays)))
+
+        scores = np.zeros(len(inputs))
+        work = Work(self._longest(inputs, fast_path), target_length(range(len(targets))), 1, programs.SCORED_POSITIONS)
+        for examples, found in self._run("score", inputs, work, fast_path, score_batch, on_batch):
+            scores[examples] = found[: len(examples)]
         _require_finite(scores)
         return scores.tolist()
 
     def encode(self, weights: Weights, inputs: Sequence[Any]) -> Iterator[tuple[int, np.ndarray]]:
         """Each input's index with the encoder's output for it, float32 [tokens, width], in no particular order."""
         inputs = self._checked(inputs, "Input")
-        for shape, examples in self._batches("encode", inputs, fast_path=True):
-            arrays = _tokens_and_lengths(inputs, examples, shape)
-            with jax.set_mesh(self._mesh):
-                states = np.asarray(self._hidden_states(weights, *map(self._put, arrays)))
+
+        def encode_batch(batch: Batch, alike: Sequence[Batch]) -> np.ndarray:
+            arrays = _tokens_and_lengths(inputs, batch.examples, batch.shape)
+            return np.asarray(self._hidden_states(weights, *map(self._put, arrays)))
+
+        for examples, states in self._run("encode", inputs, Work(self._longest(inputs, True)), True, encode_batch):
             for slot, example in enumerate(examples):
                 own_states = states[slot, : len(inputs[example])]
                 _require_finite(own_states)
@@ -191,7 +217,7 @@ class Predictor:
             batch = {name: self._put(np.pad(value, padding)) for name, value in features.items()}
             return np.asarray(self._logits(weights, batch))[:sequences].copy()
 
-    def _search(self, settings: DecodeSettings) -> Search:
+    def search(self, settings: DecodeSettings) -> Search:
         length = settings.max_length or self._lengths.get("targets", DEFAULT_MAX_LENGTH)
         count = settings.num_beams
         require_room(settings.min_length, length)
@@ -209,7 +235,7 @@ class Predictor:
             length, end_ids, count, settings.temperature, settings.top_k, settings.top_p, start_id, constraints
         )
 
-    def _guide(self, settings: DecodeSettings, max_length: int) -> Guide | None:
+    def guide(self, settings: DecodeSettings, max_length: int) -> Guide | None:
         if not settings.is_guided:
             return None
         assert self._vocabulary is not None, "choices and patterns need the vocabulary"
@@ -221,24 +247,82 @@ class Predictor:
     def _checked(self, sequences: Sequence[Any], name: str) -> list[np.ndarray]:
         return [checked_ids(ids, self._model.architecture.vocab_size, f"{name} {i}") for i, ids in enumerate(sequences)]
 
-    def _batches(self, program: Search | str, inputs: Sequence[np.ndarray], fast_path: bool) -> list[Batch]:
-        lengths = [len(ids) for ids in inputs]
-        if fast_path:
-            is_search = not isinstance(program, str)
-            # cuDNN would widen its heads for packed sequences, and has been checked on unpacked ones only.
-            pack = is_search and not isinstance(self._model.backend.attention, FusedAttention)
-            batches = self._batcher.by_length(lengths, self.shapes[program], pack)
-        else:
-            batches = self._batcher.in_order(len(inputs), max([self._lengths.get("inputs", 1), *lengths]))
-        self.shapes[program].update(batch.shape for batch in batches)
-        return batches
+    def _longest(self, inputs: Sequence[np.ndarray], fast_path: bool) -> int:
+        """The length that the longest input is padded to, at least."""
+        return max([1 if fast_path else self._lengths.get("inputs", 1), *map(len, inputs)])
+
+    def _run(
+        self,
+        program: Search | str,
+        inputs: Sequence[np.ndarray],
+        work: Work,
+        fast_path: bool,
+        run_batch: Callable[[Batch, Sequence[Batch]], T],
+        on_batch: OnBatch | None = None,
+    ) -> Iterator[tuple[np.ndarray, T]]:
+        """Each batch's examples, and what `run_batch` makes of that batch and all those of its shape.
+
+        An automatic batch size is halved if memory runs out after all, as when another program shares the GPU.
+        """
+        is_done = np.zeros(len(inputs), bool)
+        done = 0
+        while len(left := np.flatnonzero(~is_done)):
+            batcher = self._sized_batcher(program, len(left), work)
+            lengths = [len(inputs[example]) for example in left]
+            if fast_path:
+                planned = batcher.by_length(lengths, self.shapes[program], self._packs(program))
+            else:
+                planned = batcher.in_order(len(left), work.input_length)
+            by_shape = collections.defaultdict(list)
+            batches = [Batch(shape, left[examples]) for shape, examples in planned]
+            for batch in batches:
+                by_shape[batch.shape].append(batch)
+            for batch in batches:
+                try:
+                    with jax.set_mesh(self._mesh):
+                        result = run_batch(batch, by_shape[batch.shape])
+                except jax.errors.JaxRuntimeError as error:
+                    if "RESOURCE_EXHAUSTED" not in str(error) or not self._can_halve(batch.shape):
+                        raise
+                    self._size_limit = batch.shape.capacity // 2
+                    logger.warning("A batch of %d ran out of memory, so it is halved.", batch.shape.capacity)
+                    break
+                self.shapes[program].add(batch.shape)
+                is_done[batch.examples] = True
+                done += len(batch.examples)
+                yield batch.examples, result
+                if on_batch is not None:
+                    on_batch(done)
+
+    def _sized_batcher(self, program: Search | str, count: int, work: Work) -> Batcher:
+        if not self._is_automatic:
+            return self._batcher
+        compiled = max((shape.capacity for shape in self.shapes[program]), default=0)
+        wanted = auto_batch.worth_compiling(count, compiled)
+        free = auto_batch.free_memory(self._mesh)
+        size = int(min(auto_batch.that_fits(self._model, self._mesh, work, free, wanted), self._size_limit))
+        if size not in self._logged_sizes:
+            self._logged_sizes.add(size)
+            logger.info(
+                "Predicting in batches of up to %d, for %d inputs of up to %d tokens and %.1f GB of free memory.",
+                *(size, count, work.input_length, free / 1e9),
+            )
+        return dataclasses.replace(self._batcher, batch_size=size)
+
+    def _can_halve(self, shape: BatchShape) -> bool:
+        """Not on several devices, where the others would be left waiting in a collective."""
+        return self._is_automatic and self._mesh.size == 1 and shape.capacity >= 2 * self._batcher.sequence_multiple
+
+    def _packs(self, program: Search | str) -> bool:
+        """cuDNN would widen its heads for packed sequences, and has been checked on unpacked ones only."""
+        return not isinstance(program, str) and not isinstance(self._model.backend.attention, FusedAttention)
 
     def _search_batch(
         self,
         search: Search,
         guide: Guide | None,
         weights: Weights,
-        arrays: Sequence[np.ndarray],
+        memory: EncoderMemory,
         seed: np.uint32,
         indices: jax.Array,
         stragglers: int,
@@ -247,8 +331,8 @@ class Predictor:
 
         The cache grows as it fills. Once at most `stragglers` inputs are unfinished, they go on in a smaller batch.
         """
-        memory = self._encode(weights, *map(self._put, arrays))
-        positions = min(FIRST_CACHE_LENGTH, search.max_length)
+        lengths = iter(cache_lengths(search.max_length))
+        positions = next(lengths)
         decoding, result = self._begin(search, positions, weights, memory, seed, indices, stragglers, guide)
         tokens = np.array(result.tokens)
         scores = np.array(result.scores)
@@ -259,7 +343,7 @@ class Predictor:
                 stragglers = 0
                 memory, decoding = self._narrow(memory, decoding, slots)
             if np.asarray(decoding.step) == positions:
-                positions = min(positions * _CACHE_GROWTH, search.max_length)
+                positions = next(lengths)
             decoding, result = self._decode(search, positions, weights, memory, decoding, stragglers, guide)
             tokens[slots] = np.asarray(result.tokens)
             scores[slots] = np.asarray(result.scores)
@@ -294,19 +378,22 @@ class Predictor:
         return Hypothesis(tokens[:length].copy(), score, truncated=end_was_forced)
 
 
+def cache_lengths(max_length: int) -> list[int]:
+    """The lengths through which a cache grows."""
+    lengths = [min(FIRST_CACHE_LENGTH, max_length)]
+    while lengths[-1] < max_length:
+        lengths.append(min(lengths[-1] * _CACHE_GROWTH, max_length))
+    return lengths
+
+
+def work_of(search: Search, input_length: int) -> Work:
+    return Work(input_length, search.max_length, search.hypotheses, logit_rows=search.hypotheses)
+
+
 def _tokens_and_lengths(
     token_ids: Sequence[np.ndarray], examples: np.ndarray, shape: BatchShape
 ) -> tuple[np.ndarray, np.ndarray]:
     return padded_tokens(token_ids, examples, shape), example_lengths(token_ids, examples, shape)
-
-
-def _with_progress(batches: Sequence[Batch], on_batch: OnBatch | None) -> Iterator[Batch]:
-    done = 0
-    for batch in batches:
-        yield batch
-        done += len(batch.examples)
-        if on_batch is not None:
-            on_batch(done)
 
 
 def _require_finite(scores: np.ndarray) -> None:

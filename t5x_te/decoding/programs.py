@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from t5x_te.decoding.cache import EncoderMemory, KeysAndValues, attend_cached, empty_cache, grow_cache, reorder_cache
+from t5x_te.decoding.cache import Cache, EncoderMemory, KeysAndValues
 from t5x_te.decoding.guide import Guide
 from t5x_te.decoding.search import Search, pick
 from t5x_te.decoding.token_graph import START
@@ -20,7 +20,7 @@ from t5x_te.model.model import Model
 from t5x_te.model.network import T5, Features
 from t5x_te.parallel.mesh import constrain, partition_spec
 
-_SCORED_POSITIONS = 16  # whose logits are held at a time
+SCORED_POSITIONS = 16  # whose logits are held at a time
 PATIENCE = 8  # Steps before an input counts as a straggler. A label is over by then.
 
 
@@ -29,7 +29,7 @@ class DecodingState(NamedTuple):
 
     step: jax.Array
     state: Any
-    cache: list[KeysAndValues]
+    cache: Cache
     guide_states: jax.Array | None = None
 
 
@@ -73,7 +73,8 @@ def begin(
     keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(jax.random.key(seed), indices)
     state = search.start(memory.present, keys)
     guide_states = None if guide is None else jnp.full_like(state.last, START)
-    start = DecodingState(jnp.int32(0), state, empty_cache(memory, state.last.shape[1]), guide_states)
+    cache = Cache.empty(memory, search.hypotheses, search.branches)
+    start = DecodingState(jnp.int32(0), state, cache, guide_states)
     return decode(model, search, positions, weights, memory, start, stragglers, guide)
 
 
@@ -98,12 +99,11 @@ def decode(
         logits, cache = next_logits(model, weights, memory, now.cache, now.state.last, now.step, biases)
         extend = _per_shard(functools.partial(_extend, search))
         state, guide_states, parents = extend(now.state, now.guide_states, logits, now.step, guide)
-        step = now.step + 1
         if parents is not None:
-            cache = reorder_cache(cache, parents)
-        return DecodingState(step, state, cache, guide_states)
+            cache = cache.branched(parents, now.step)
+        return DecodingState(now.step + 1, state, cache, guide_states)
 
-    end = jax.lax.while_loop(should_continue, one_token, start._replace(cache=grow_cache(start.cache, positions)))
+    end = jax.lax.while_loop(should_continue, one_token, start._replace(cache=start.cache.grown(positions)))
     final = search.ended(end.state) | (end.step == search.max_length)
     return end, jax.tree.map(constrain, SearchResult(*search.result(end.state), final))
 
@@ -146,25 +146,25 @@ def next_logits(
     model: Model,
     weights: Weights,
     memory: EncoderMemory,
-    cache: list[KeysAndValues],
+    cache: Cache,
     tokens: jax.Array,
     step: jax.Array,
     biases: list[jax.Array],
-) -> tuple[jax.Array, list[KeysAndValues]]:
+) -> tuple[jax.Array, Cache]:
     """The logits [B, N, V] after `tokens` [B, N] at position `step`, and the cache with that position filled.
 
     For a cache of C positions, each layer's bias [H, 2 C - 1] is that of the offsets from 1 - C on.
     """
-    cache = list(cache)
-    positions = cache[0][0].shape[2]
+    layers = list(cache.layers)
+    positions = cache.ancestry.shape[2]
 
     def attend_self(layer: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         bias = jax.lax.dynamic_slice_in_dim(biases[layer], positions - 1 - step, positions, axis=1)
-        context, cache[layer] = attend_cached(cache[layer], (k, v), q, step, bias)
+        context, layers[layer] = cache.attend(layer, q, (k, v), step, bias)
         return context
 
     logits = model.apply(*weights, lambda t5: t5.logits(t5.decode_step(tokens, attend_self, memory.attend)))
-    return constrain(logits, "batch", None, "vocab"), cache
+    return constrain(logits, "batch", None, "vocab"), cache._replace(layers=layers)
 
 
 def hidden_states(model: Model, weights: Weights, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -204,7 +204,7 @@ def log_likelihoods(
         log_probs = jax.nn.log_softmax(model.apply(*weights, T5.logits, x))
         return jnp.take_along_axis(log_probs, target[:, None], axis=1)[:, 0]
 
-    by_position = jax.lax.map(at_position, (hidden.swapaxes(0, 1), targets.T), batch_size=_SCORED_POSITIONS)
+    by_position = jax.lax.map(at_position, (hidden.swapaxes(0, 1), targets.T), batch_size=SCORED_POSITIONS)
     return constrain(jnp.where(target_segments.T, by_position, 0).sum(axis=0))
 
 

@@ -31,6 +31,14 @@ class Sampler:
     start_id: int = 0
     constraints: Constraints = dataclasses.field(default_factory=Constraints)
 
+    @property
+    def hypotheses(self) -> int:
+        return self.count
+
+    @property
+    def branches(self) -> bool:
+        return False
+
     def start(self, real: jax.Array, keys: jax.Array) -> Samples:
         last = jnp.full((len(real), self.count), self.start_id, jnp.int32)
         tokens = jnp.zeros((*last.shape, self.max_length), jnp.int32)

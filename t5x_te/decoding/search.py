@@ -20,6 +20,14 @@ class Search(Protocol):
     @property
     def max_length(self) -> int: ...
 
+    @property
+    def hypotheses(self) -> int:
+        """N."""
+
+    @property
+    def branches(self) -> bool:
+        """Whether a hypothesis may continue another, so that `extend` gives parents."""
+
     def start(self, real: jax.Array, keys: jax.Array) -> Any:
         """The first state. `real` [B] is False for slots that only pad the batch; `keys` [B] are random keys."""
 

@@ -12,7 +12,7 @@ from t5x_te.errors import UserError, first_line
 from t5x_te.model.flops import arranged_dense_flops, step_flops
 from t5x_te.model.parameters import count_parameters
 from t5x_te.parallel.mesh import axis_sizes, batch_shards
-from t5x_te.parallel.xla_flags import compiler_options
+from t5x_te.parallel.xla_flags import Flags, compiler_options
 from t5x_te.planning import census, hlo
 from t5x_te.planning.estimate import Estimate, estimate_program
 from t5x_te.planning.gpus import INSTALL, builds_cudnn_plans, toolchain, tracing_for, usable_memory
@@ -128,12 +128,15 @@ class Plan:
         }
 
 
+def plan_options() -> Flags:
+    """The flags that a real run gets, and those that let XLA compile quickly without its GPU."""
+    return compiler_options() | _QUICK_KERNELS | (_SINCE_JAX_0_12 if builds_cudnn_plans() else {})
+
+
 def compile_step(trainer: Trainer, batch_size: int, lengths: tuple[int, int], packed: bool) -> jax.stages.Compiled:
-    """With the flags that a real run gets."""
-    options = compiler_options() | _QUICK_KERNELS | (_SINCE_JAX_0_12 if builds_cudnn_plans() else {})
     try:
         with tracing_for(compute_capability(trainer.mesh)):
-            return trainer.compile(trainer.abstract_batch(batch_size, *lengths, packed), options)
+            return trainer.compile(trainer.abstract_batch(batch_size, *lengths, packed), plan_options())
     except jax.errors.JaxRuntimeError as error:
         if "cudnn" not in str(error).lower():
             raise

@@ -2,7 +2,9 @@
 
 import dataclasses
 import logging
+from typing import Any
 
+from t5x_te.backends.settings import BackendSettings
 from t5x_te.errors import UserError
 from t5x_te.gpus import CARDS
 from t5x_te.model.architecture import Architecture
@@ -43,19 +45,22 @@ class Layout:
         return " ".join(f"--gin.{name}={value}" for name, value in zip(names, dataclasses.astuple(self), strict=True))
 
 
+def devices_for(backend: BackendSettings, gpu: str, num_gpus: int) -> list[Any]:
+    """Devices that only compile, with the backend made ready for them."""
+    if backend.use_te:
+        answer_te_queries(CARDS[gpu])
+    devices = compile_only_devices(gpu, num_gpus)
+    if backend.enable_fp8 and backend.scaling == "mxfp8":
+        raise UserError(f"MXFP8 needs a Blackwell GPU, not an {gpu.upper()}. Choose 'delayed' or 'current' scaling.")
+    return devices
+
+
 class Planner:
     """Reads no data and no weights; a checkpoint is opened only if the architecture comes from it."""
 
     def __init__(self, run: TrainRun, gpu: str, num_gpus: int) -> None:
         self.gpu, self.num_gpus = gpu, num_gpus
-        backend = run.model.backend
-        if backend.use_te:
-            answer_te_queries(CARDS[gpu])
-        self._devices = compile_only_devices(gpu, num_gpus)
-        if backend.enable_fp8 and backend.scaling == "mxfp8":
-            raise UserError(
-                f"MXFP8 needs a Blackwell GPU, not an {gpu.upper()}. Choose 'delayed' or 'current' scaling."
-            )
+        self._devices = devices_for(run.model.backend, gpu, num_gpus)
         checkpoint = None if run.model.architecture else starting_checkpoint(run)[0]
         run = dataclasses.replace(run, tuning=tuning_from(run.tuning, checkpoint, bool(run.model.add_tokens)))
         mesh = make_mesh(run.model.mesh, self._devices)

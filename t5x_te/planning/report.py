@@ -4,35 +4,61 @@ from t5x_te.gpus import CARDS
 from t5x_te.planning.compiling import Plan
 from t5x_te.planning.estimate import Estimate, Seconds
 from t5x_te.planning.planner import Layout
+from t5x_te.planning.prediction import PredictionPlan
 from t5x_te.planning.rates import RATES
 
 _GEMMS = {"xla_fp8": "XLA's FP8 GEMMs", "te_fp8": "Transformer Engine's FP8 GEMMs", "te": "Transformer Engine"}
 
 
 def describe(plan: Plan) -> str:
-    heading = [f"Compiled for {plan.num_gpus} x {CARDS[plan.gpu].name}. Nothing was run."]
+    assumed = []
     if plan.fused_kernels or plan.attention == "t5":
-        heading += ["This assumes that our kernels pass their kernel check on the GPU."]
+        assumed += ["This assumes that our kernels pass their kernel check on the GPU."]
     estimate = plan.estimate
     compiled = {
         "Model": _model(plan),
         "Batch": _batch(plan),
-        "Memory": f"{_size(plan.memory_bytes)} a GPU ({_size(plan.state_bytes)} of state), which "
-        f"{'fits' if plan.fits else 'DOES NOT FIT'} in the {_size(plan.usable_bytes)} that JAX may use",
+        "Memory": _memory(plan, f"{_size(plan.state_bytes)} of state"),
         "FP8": f"{plan.fp8_share:.1%} of all GEMM FLOPs, and {plan.dense_fp8_share:.1%} of the layers' dense ones",
         "Recomputed": _recomputed(plan),
         "Attention": _attention(plan),
         "Collectives": _collectives(plan),
         "Kernels": f"{estimate.kernel_launches:,} launches a step, which move {_size(estimate.hbm_bytes)}",
     }
+    return _report(plan, assumed, compiled, "sequences", "step")
+
+
+def describe_prediction(plan: PredictionPlan) -> str:
+    estimate = plan.estimate
+    precision = f"FP8 with {plan.fp8_scaling} scaling" if plan.fp8_scaling else plan.dtype
+    mesh = " x ".join(f"{axis} {size}" for axis, size in plan.mesh.items())
+    compiled = {
+        "Model": f"{plan.parameters / 1e6:,.1f}M parameters, {precision}",
+        "Decoding": plan.decoding,
+        "Batch": f"{plan.batch_size:,} inputs of {plan.lengths[0]} tokens with a cache of {plan.lengths[1]}, on {mesh}",
+        "Memory": _memory(plan, f"{_size(plan.weight_bytes)} of weights"),
+        "Kernels": f"{estimate.kernel_launches:,} launches a token, which move {_size(estimate.hbm_bytes)}",
+    }
+    return _report(plan, [], compiled, "tokens", "token")
+
+
+def _memory(plan: Plan | PredictionPlan, part: str) -> str:
+    verdict = "fits" if plan.fits else "DOES NOT FIT"
+    usable = _size(plan.usable_bytes)
+    return f"{_size(plan.memory_bytes)} a GPU ({part}), which {verdict} in the {usable} that JAX may use"
+
+
+def _report(plan: Plan | PredictionPlan, assumed: list[str], compiled: dict[str, str], counted: str, unit: str) -> str:
+    """Speed is in what is `counted`, and the table is for one `unit`."""
     speed = plan.estimated_range
     estimated = {
-        "Speed": f"{speed['low']:,.1f} to {speed['high']:,.1f} sequences a second per GPU, "
+        "Speed": f"{speed['low']:,.1f} to {speed['high']:,.1f} {counted} a second per GPU, "
         f"and likely {speed['likely']:,.1f}",
         "Likely rates": _likely_rates(plan.gpu),
     }
-    lines = [*heading, *_labelled(compiled), "Estimated from those counts, not measured.", *_labelled(estimated)]
-    return "\n".join([*lines, "", *_table(estimate), *(f"  {caveat}" for caveat in estimate.caveats)])
+    lines = [f"Compiled for {plan.num_gpus} x {CARDS[plan.gpu].name}. Nothing was run.", *assumed, *_labelled(compiled)]
+    lines += ["Estimated from those counts, not measured.", *_labelled(estimated), "", *_table(plan.estimate, unit)]
+    return "\n".join([*lines, *(f"  {caveat}" for caveat in plan.estimate.caveats)])
 
 
 def describe_tries(tried: dict[Layout, Plan]) -> str:
@@ -86,7 +112,7 @@ def _likely_rates(gpu: str) -> str:
     )
 
 
-def _table(estimate: Estimate) -> list[str]:
+def _table(estimate: Estimate, unit: str) -> list[str]:
     def row(name: str, seconds: Seconds, launches: int = 0, moved: int = 0, flops: int = 0) -> str:
         counts = f"{launches:>10,}{moved / 1e9:>10,.2f}{flops / 1e12:>11,.2f}" if launches else ""
         times = "".join(f"{time * 1e3:>11,.2f}" for time in (seconds.low, seconds.likely, seconds.high))
@@ -95,11 +121,12 @@ def _table(estimate: Estimate) -> list[str]:
     kinds = estimate.kinds
     lines = [f"  {'':24}{'compiled':>31}{'estimated ms, at the rates':>33}"]
     counted = f"{'launches':>10}{'GB moved':>10}{'TFLOP':>11}"
-    lines += [f"  {'One GPU, one step':<24}{counted}{'low':>11}{'likely':>11}{'high':>11}"]
+    lines += [f"  {'One GPU, one ' + unit:<24}{counted}{'low':>11}{'likely':>11}{'high':>11}"]
     lines += [row(kind, cost.seconds, cost.launches, cost.bytes, cost.flops) for kind, cost in kinds.items()]
     if estimate.collective_seconds.likely:
         lines += [row("lost to collectives", estimate.collective_seconds)]
-    lines += [row("waiting for the host", estimate.host_seconds)]
+    if estimate.host_seconds.likely:
+        lines += [row("waiting for the host", estimate.host_seconds)]
     flops = sum(cost.flops for cost in kinds.values())
     return [*lines, row("total", estimate.seconds, estimate.kernel_launches, estimate.hbm_bytes, flops)]
 

@@ -6,7 +6,7 @@ import subprocess
 import jax
 import pytest
 
-from t5x_te.benchmarks.gpu import memory_share, size_figures
+from t5x_te.benchmarks.gpu import memory_share, prediction_report, size_figures
 from t5x_te.benchmarks.gpu_cases import CASES, Recipe, by_importance, uses_fp8
 from t5x_te.benchmarks.gpu_steps import Job, random_rows
 from t5x_te.benchmarks.steps import shipped_run
@@ -34,6 +34,23 @@ def test_the_whole_path_runs_on_two_cpu_devices_with_little_installed(tmp_path):
     assert (len(packed["seconds"]), packed["optimizer_shards"], packed["backend"]["name"]) == (2, 2, "xla_fp8")
     assert packed["losses"][1] < packed["losses"][0]
     assert packed["warnings"] == []  # The compiled step passed from one process to the next.
+
+
+@pytest.mark.slow
+def test_prediction_is_timed_with_little_installed(tmp_path):
+    flags = "--sizes=tiny", "--inputs=2", "--repeats=1", "--json=out.json", "--cases", "predict_fp8"
+    printed = run_on_bare_python("benchmark", "gpu", *flags, "predict_transformers", cwd=tmp_path)
+    assert "tiny, 4 beams, FP8, measured" in printed
+    assert "prediction in transformers was skipped: this Python lacks torch" in printed
+
+
+def test_prediction_figures_from_given_timings():
+    ours = {"inputs": 32, "seconds_by_beams": {"1": [0.25], "4": [0.5]}, "how": ""}
+    theirs = ours | {"seconds_by_beams": {"1": [2.0], "4": [3.0]}}
+    report = prediction_report(Recipe("large", 32), {"predict_bf16": ours, "predict_transformers": theirs})
+    found = {figure.name: figure.value for figure in report.figures}
+    assert found["large, greedy decoding, bf16, measured"] == 32 * 128 * 4
+    assert found["large, 4 beams, bf16 over transformers"] == pytest.approx(6)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from t5x_te.decoding import fp8 as decoding_fp8
 from t5x_te.decoding import programs
 from t5x_te.decoding.beam import BeamSearch
 from t5x_te.decoding.weights import weights_from_params
@@ -28,7 +29,8 @@ def test_a_sharded_fp8_step_has_fp8_gemms_and_gathers_only_its_own_logits():
     def predict(params, fp8, tokens, indices):
         weights = jax.lax.optimization_barrier(weights_from_params(model, params, fp8))
         memory = programs.encode(model, weights, tokens, (tokens > 0).sum(1, keepdims=True))
-        return programs.begin(model, BeamSearch(LENGTH, 1, BEAMS, 0.6), LENGTH, weights, memory, 0, indices)
+        search, weights = BeamSearch(LENGTH, 1, BEAMS, 0.6), decoding_fp8.quantized(model, weights)
+        return programs.begin(decoding_fp8.for_decoding(model), search, LENGTH, weights, memory, 0, indices)
 
     batch = (
         jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding(mesh, "batch")) for shape in ((ROWS, 128), (ROWS,))

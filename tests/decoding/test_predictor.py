@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from t5x_te.decoding import cache, programs
 from t5x_te.decoding import predictor as predictor_module
-from t5x_te.decoding import programs
 from t5x_te.decoding.features import unpadded
 from t5x_te.decoding.predictor import Predictor
 from t5x_te.decoding.sampling import Sampler
@@ -104,6 +104,12 @@ def test_a_beam_scores_its_penalised_log_likelihood(plain):
         for (tokens, found, _), expected in zip(hypotheses, uncached_scores(pairs, LENGTH), strict=False):
             penalty = ((5 + len(tokens)) / 6) ** 0.6 if tokens[-1] == EOS else 1
             assert found == pytest.approx(expected / penalty, rel=1e-4)
+
+
+def test_beams_find_the_same_past_by_masking_as_by_gathering(plain, monkeypatch):
+    expected = predict(plain, INPUTS, BEAMS)
+    monkeypatch.setattr(cache, "_MOST_MASKED_BEAMS", 1)
+    assert_same(predict(make_predictor(), INPUTS, BEAMS), expected)
 
 
 def test_beam_search_equals_exhaustive_search_on_a_tiny_vocabulary():

@@ -5,10 +5,14 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jax.sharding import Mesh
+
 from t5x_te.checkpoints.decoding_record import own_decoding, with_decoding
 from t5x_te.checkpoints.source import Checkpoint
 from t5x_te.checkpoints.task_record import task_record, with_task
 from t5x_te.data.vocabulary import Vocabulary
+from t5x_te.decoding import batch_size
+from t5x_te.decoding.batch_size import BatchSize
 from t5x_te.decoding.generation_config import (
     CLEAN_UP,
     OwnDecoding,
@@ -92,6 +96,14 @@ def with_whole_inputs(data: Dataset) -> Dataset:
     if "inputs" in data.auto_lengths and reads_pairs:
         return dataclasses.replace(data, lengths=None, auto_lengths=())
     return data
+
+
+def batch_size_of(data: Dataset) -> BatchSize:
+    return "auto" if data.auto_batch else data.batch_size
+
+
+def largest_batch(data: Dataset, mesh: Mesh) -> int:
+    return batch_size.largest(mesh) if data.auto_batch else data.batch_size
 
 
 def describe_decoding(settings: DecodeSettings) -> str:

@@ -18,7 +18,13 @@ from t5x_te.reporting.timing import TimeLedger
 from t5x_te.runs.build import log_summary
 from t5x_te.runs.compile_cache import use_compilation_cache
 from t5x_te.runs.predict import text as predict_text
-from t5x_te.runs.predict.decoding import prediction_decoding, require_possible, with_whole_inputs
+from t5x_te.runs.predict.decoding import (
+    batch_size_of,
+    largest_batch,
+    prediction_decoding,
+    require_possible,
+    with_whole_inputs,
+)
 from t5x_te.runs.predict.infer_start import ShardReader, Start, find_starts
 from t5x_te.runs.predict.setup import (
     PredictSetup,
@@ -85,7 +91,8 @@ class _Inference:
         data = self.run.data
         vocabulary = self.setup.vocabulary
         mesh = self.setup.mesh
-        return Predictor(model, mesh, vocabulary.eos_id, data.batch_size, data.lengths, vocabulary=vocabulary), weights
+        predictor = Predictor(model, mesh, vocabulary.eos_id, batch_size_of(data), data.lengths, vocabulary=vocabulary)
+        return predictor, weights
 
     def write(self, start: Start) -> None:
         output = start.output
@@ -96,7 +103,7 @@ class _Inference:
             return
         if mark.rows:
             logger.info("Continuing after the %s examples that are done.", f"{mark.rows:,}")
-        size = self.run.checkpoint_period * self.run.data.batch_size
+        size = self.run.checkpoint_period * largest_batch(self.run.data, self.setup.mesh)
         first = reader.rows
         self.cut_off = 0
         chunk = self._next_chunk(reader, size)

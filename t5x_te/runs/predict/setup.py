@@ -26,7 +26,7 @@ from t5x_te.reporting.timing import TimeLedger
 from t5x_te.runs.build import build_model, describe_model, model_metadata, verified
 from t5x_te.runs.data_summary import describe_files
 from t5x_te.runs.fingerprint import settings_digest
-from t5x_te.runs.predict.decoding import describe_decoding
+from t5x_te.runs.predict.decoding import batch_size_of, describe_decoding, largest_batch
 from t5x_te.runs.predict.weights import read_arranged, read_fp8
 from t5x_te.runs.recording import explaining_memory, recording
 from t5x_te.runs.resolving import require_decoder, resolve
@@ -60,7 +60,7 @@ class PredictSetup:
         return [
             *describe_model(self.model, self.mesh),
             f"Checkpoint: {self.checkpoint.path} (step {self.checkpoint.step:,}){adapted}",
-            _describe_data(run.data),
+            _describe_data(run.data, self.mesh),
             *describe_files(inventory([run.data])),
             describe_decoding(run.model.decoding),
             *run.config_notes,
@@ -90,16 +90,17 @@ class PredictSetup:
             "data": run.data.source_name,
             "data_files": inventory([run.data]),
             "split": run.data.split,
-            "batch_size": run.data.batch_size,
+            "batch_size": batch_size_of(run.data),
             "lengths": dict(run.data.lengths or {}),
             "decoding": run.model.decoding.to_json(),
         }
 
 
-def _describe_data(data: Dataset) -> str:
+def _describe_data(data: Dataset, mesh: Mesh) -> str:
     is_one_file = os.path.isfile(data.source_name) and data.label.isidentifier()  # which serves as any split
     source = data.source_name if is_one_file else f"{data.source_name} ({data.label})"
-    return f"Data: {data.task.name} on {source}, in batches of {data.batch_size}"
+    size = f"{'up to ' * data.auto_batch}{largest_batch(data, mesh)}"
+    return f"Data: {data.task.name} on {source}, in batches of {size}"
 
 
 def open_agreed(path: str) -> Checkpoint:

@@ -24,7 +24,7 @@ from t5x_te.reporting.metrics_log import TASK_METRICS_FOLDER, task_file_stem, wr
 from t5x_te.reporting.progress import Progress
 from t5x_te.reporting.trackers.base import Trackers
 from t5x_te.runs.predict import text as predict_text
-from t5x_te.runs.predict.decoding import with_whole_inputs
+from t5x_te.runs.predict.decoding import batch_size_of, with_whole_inputs
 from t5x_te.tasks.dataset import Dataset
 from t5x_te.tasks.task import Example
 
@@ -119,7 +119,7 @@ class TaskEvaluator:
             data = self._data
             vocabulary = self._vocabulary
             predictor = Predictor(
-                model, self._mesh, vocabulary.eos_id, data.batch_size, data.lengths, vocabulary=vocabulary
+                model, self._mesh, vocabulary.eos_id, batch_size_of(data), data.lengths, vocabulary=vocabulary
             )
             self._predictors[has_fp8_scales] = predictor
         return self._predictors[has_fp8_scales]
