@@ -60,7 +60,9 @@ def test_samples_do_not_depend_on_the_free_memory(roomy, monkeypatch, backend):
     large, expected = batches_and_predictions(pair, INPUTS, settings)
     monkeypatch.setattr(batch_size, "_own_free_memory", lambda mesh: 10**6)
     small, found = batches_and_predictions(pair, INPUTS, settings)
-    assert (large[0], small[0], found) == (128, 32, expected)
+    assert (large[0], small[0]) == (128, 32)
+    changed = sum(ours != theirs for ours, theirs in zip(found, expected, strict=True))
+    assert changed <= (0 if backend == "plain" else 5)  # float32's last bit can tip a rounding to FP8
 
 
 @pytest.mark.parametrize("size", ["auto", 128])

@@ -103,7 +103,7 @@ def test_training_with_current_scaling():
 
 @functools.cache
 def predictions(shape, has_scales):
-    """Without scales from training, each tensor is scaled by its own maximum."""
+    """Without scales from training, each token is scaled by its own maximum."""
     fp8 = jax.device_get(on_one_device()[2]) if has_scales else None
     predictor, weights = make_predictor("te_fp8", SHALLOW, mesh_of(*shape), batch_size=32, fp8=fp8)
     inputs, targets = zip(*EXAMPLES[:8], strict=True)

@@ -77,7 +77,7 @@ def read_fp8(checkpoint: Checkpoint, model: Model, mesh: Mesh) -> Tree:
     }
     scales = checkpoint.read(wanted) if wanted.keys() <= checkpoint.tensors.keys() else {}
     if all((np.asarray(scale) == 1).all() for scale in scales.values()):
-        logger.info("The checkpoint has no FP8 scales for these settings, so each tensor is scaled by its own amax.")
+        logger.info("The checkpoint has no FP8 scales for these settings, so each token is scaled by its own amax.")
         return {}
     placed = {n: jax.make_array_from_callback(x.shape, whole, x.__getitem__) for n, x in state.items()}
     return unflatten(placed | scales)["fp8"]
