@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from t5x_te.data.fields import PAIR, Compound, Fields, Ids, scalar_feature
 from t5x_te.data.vocabulary import T5_IDS, SpecialIds
 from t5x_te.errors import UserError
 
 Batch = dict[str, np.ndarray]
-Ids = np.ndarray | Sequence[int]
-Pair = tuple[Ids, Ids]  # (inputs, targets), EOS included
+Pair = tuple[Ids, Ids] | Compound  # (inputs, targets), EOS included
 
 FEATURES = ("inputs", "targets")
 MAX_SEGMENTS = 255  # The fused attention kernel takes no more in a sequence.
@@ -37,7 +38,7 @@ class Packing:
 
 def sizes_of(pairs: Iterable[Pair]) -> np.ndarray:
     """[examples, 2]: the tokens of inputs and of targets."""
-    return np.array([(len(inputs), len(targets)) for inputs, targets in pairs])
+    return np.array([(len(pair[0]), len(pair[1])) for pair in pairs])
 
 
 def pack_pairs(pairs: Sequence[Pair], lengths: Mapping[str, int]) -> list[list[Pair]]:
@@ -150,46 +151,106 @@ def build_batch(
     packed: bool,
     batch_size: int | None = None,
     ids: SpecialIds = T5_IDS,
+    fields: Fields = PAIR,
 ) -> Batch:
-    """Turns each sequence's examples into int32 features [batch_size, length]. Empty sequences fill the batch."""
+    """Turns each sequence's examples into features [batch_size, length]. Empty sequences fill the batch.
+
+    Unless `fields` are a plain pair's, the examples are `Compound`. Scalars are float32, and all else is int32.
+    """
     batch_size = len(contents) if batch_size is None else batch_size
     if len(contents) > batch_size:
         raise UserError(f"These examples need {len(contents)} sequences, but the batch has {batch_size}. Enlarge it.")
-    _require_fit([pair for sequence in contents for pair in sequence], lengths)
+    examples: list[Any] = [example for sequence in contents for example in sequence]
+    _require_fit(examples, lengths)
+    sequences = np.repeat(np.arange(len(contents)), [len(sequence) for sequence in contents])
+    segments: list[Any] = [None, None]
+    if fields.has_several_targets:
+        segments = [[e.input_lengths for e in examples], [e.target_lengths for e in examples]]
     inputs, targets = (
-        _lay_out([[pair[side] for pair in pairs] for pairs in contents], (batch_size, lengths[name]), packed, ids.pad)
+        _Side([example[side] for example in examples], segments[side], sequences, (batch_size, lengths[name]))
         for side, name in enumerate(FEATURES)
     )
-    shifted = np.full_like(targets[0], ids.start)
-    shifted[:, 1:] = targets[0][:, :-1]
+    target_tokens = targets.tokens(ids.pad)
+    shifted = np.full_like(target_tokens, ids.start)
+    shifted[:, 1:] = target_tokens[:, :-1]
     batch = {
-        "encoder_input_tokens": inputs[0],
+        "encoder_input_tokens": inputs.tokens(ids.pad),
         "decoder_input_tokens": shifted,
-        "decoder_target_tokens": targets[0],
-        "decoder_loss_weights": (targets[0] != ids.pad).astype(np.int32),
+        "decoder_target_tokens": target_tokens,
+        "decoder_loss_weights": (target_tokens != ids.pad).astype(np.int32),
     }
-    if packed:
-        shifted[targets[2] == 0] = ids.start  # No example starts from the last token of the one before.
-        batch["encoder_segment_ids"], batch["encoder_positions"] = inputs[1:]
-        batch["decoder_segment_ids"], batch["decoder_positions"] = targets[1:]
+    if packed or fields.has_several_targets:
+        for name, side in (("encoder", inputs), ("decoder", targets)):
+            batch[f"{name}_segment_ids"] = side.spread(side.segment_ids)
+            batch[f"{name}_positions"] = side.positions()
+        shifted[batch["decoder_positions"] == 0] = ids.start  # No segment starts from the last token of the one before.
+    if fields.has_several_targets:
+        batch["decoder_memory_segment_ids"] = targets.spread(_attended_segments(inputs, targets))
+        batch["decoder_example_ids"] = targets.spread(_places(sequences)[targets.owners] + 1)
+        batch["decoder_field_ids"] = targets.spread(_joined([example.target_fields for example in examples]) + 1)
+    for place, name in enumerate(fields.scalars):
+        values = np.array([example.scalars[place] for example in examples])
+        batch[scalar_feature(name)] = targets.spread(values[targets.owners], np.float32)
     return batch
 
 
-def _lay_out(contents: list[list[Ids]], shape: tuple[int, int], packed: bool, pad_id: int) -> list[np.ndarray]:
-    """Tokens and, if packed, segment ids and positions."""
-    features = [np.full(shape, fill, np.int32) for fill in ((pad_id, 0, 0) if packed else (pad_id,))]
-    segments = [ids for sequence in contents for ids in sequence]
-    if not segments:
-        return features
-    used = np.zeros(shape[0], np.int32)
-    used[: len(contents)] = [sum(map(len, sequence)) for sequence in contents]
-    filled = np.arange(shape[1], dtype=np.int32) < used[:, None]
-    features[0][filled] = np.concatenate(segments)
-    if packed:
-        sizes = np.fromiter(map(len, segments), np.int32)
-        features[1][filled] = np.repeat([n + 1 for sequence in contents for n in range(len(sequence))], sizes)
-        features[2][filled] = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return features
+class _Side:
+    """The inputs or the targets of a batch.
+
+    Args:
+      ids: Of each example.
+      segments: The lengths of each example's segments. None where each is one segment.
+      sequences: That of each example.
+
+    Attributes:
+      owners: The example of each segment.
+    """
+
+    def __init__(
+        self, ids: Sequence[Ids], segments: Sequence[Ids] | None, sequences: np.ndarray, shape: tuple[int, int]
+    ) -> None:
+        self._ids = ids
+        if segments is None:
+            self._sizes = np.fromiter(map(len, ids), np.int32)
+            self.owners = np.arange(len(ids))
+        else:
+            self._sizes = _joined(segments)
+            self.owners = np.repeat(np.arange(len(ids)), [len(lengths) for lengths in segments])
+        self.segment_ids = _places(sequences[self.owners]) + 1
+        used = np.bincount(sequences[self.owners], self._sizes, shape[0]).astype(np.int32)
+        self._filled = np.arange(shape[1], dtype=np.int32) < used[:, None]
+
+    def tokens(self, pad_id: int) -> np.ndarray:
+        return self._feature(_joined(self._ids), pad_id)
+
+    def positions(self) -> np.ndarray:
+        starts = np.cumsum(self._sizes) - self._sizes
+        return self._feature(np.arange(self._sizes.sum()) - np.repeat(starts, self._sizes))
+
+    def spread(self, values: np.ndarray, dtype: type = np.int32) -> np.ndarray:
+        """Each segment's value at all of its tokens."""
+        return self._feature(np.repeat(values, self._sizes), dtype=dtype)
+
+    def _feature(self, values: np.ndarray, padding: int = 0, dtype: type = np.int32) -> np.ndarray:
+        feature: np.ndarray = np.full(self._filled.shape, padding, dtype)
+        feature[self._filled] = values
+        return feature
+
+
+def _attended_segments(inputs: _Side, targets: _Side) -> np.ndarray:
+    """For each segment of targets, the id of its example's only segment of inputs, or else of the one at its place."""
+    first = np.searchsorted(inputs.owners, targets.owners)
+    last = np.searchsorted(inputs.owners, targets.owners, "right") - 1
+    return inputs.segment_ids[np.minimum(first + _places(targets.owners), last)]
+
+
+def _places(groups: np.ndarray) -> np.ndarray:
+    """Each entry's place among those of its group, from 0. `groups` is sorted."""
+    return np.arange(len(groups)) - np.searchsorted(groups, groups)
+
+
+def _joined(arrays: Sequence[Ids]) -> np.ndarray:
+    return np.concatenate(arrays) if arrays else np.zeros(0, np.int32)
 
 
 def _require_fit(pairs: Sequence[Pair], lengths: Mapping[str, int]) -> None:
