@@ -149,7 +149,7 @@ def _time_large_jobs(args: argparse.Namespace, folder: Path, prepared: Path) -> 
     vocabulary = _loaded(args.vocabulary)
 
     def one_process(data: Dataset, index: Index, processes: int, size: int) -> Callable[[], object]:
-        task = TaskData(data.records(training=True), data.encoder(vocabulary), 1.0, lambda: index)
+        task = TaskData(data.records(training=True), data.tokens(vocabulary).encoder, 1.0, lambda: index)
         shard = (processes // 2, processes)
         lengths = data.sequence_lengths()
         settings = BatchSettings([task], lengths, processes * size, True, Order(0, True, 0), shard, data.prefetch)
@@ -162,11 +162,11 @@ def _time_large_jobs(args: argparse.Namespace, folder: Path, prepared: Path) -> 
         return take
 
     corpus = _dataset(prepared)
-    text = TextIndex(PreparedFolder.open(prepared).sources * 100, corpus.encoder(vocabulary))
+    text = TextIndex(PreparedFolder.open(prepared).sources * 100, corpus.tokens(vocabulary).encoder)
     contenders = {f"corpus of {text.count:,} examples, as one of 512": one_process(corpus, text, 512, 8)}
     if args.mnli:
         mnli = Dataset(Mnli(args.mnli), "train", _MNLI_LENGTHS, cache_dir=str(folder))
-        sources = cached_tokens(mnli.tokenising_job(vocabulary))
+        sources = cached_tokens(mnli.tokens(vocabulary).job())
         small = PairIndex(sources)
         contenders["packed MNLI, alone"] = one_process(mnli, small, 1, 32)
         for index in (small, PairIndex(_repeated(sources, args.mnli_examples, folder))):
@@ -204,7 +204,7 @@ def start(path: str, vocabulary: str) -> None:
 
 
 def prepare(path: str, vocabulary: str, output: str, workers: int) -> dict[str, int]:
-    job = _dataset(path).tokenising_job(_loaded(vocabulary))
+    job = _dataset(path).tokens(_loaded(vocabulary)).job()
     job = dataclasses.replace(job, workers=workers, use_processes=True)
     Path(output).mkdir()
     write_shard(Path(output), job, path, SpanCorruption(path).recipe(), {}, (0, 1))

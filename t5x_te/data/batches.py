@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
+from t5x_te.data.fields import PAIR, Fields
 from t5x_te.data.groups import Grouper, Key
 from t5x_te.data.index import Index
 from t5x_te.data.packing import FEATURES, Batch, build_batch
@@ -48,6 +49,7 @@ class BatchSettings:
     order: Order
     shard: tuple[int, int]
     prefetch: int
+    fields: Fields = PAIR
 
     @property
     def has_stream(self) -> bool:
@@ -67,7 +69,9 @@ class BatchSettings:
 
     def grouper(self, samplers: Sequence[Sampler]) -> Grouper:
         weights = [task.weight for task in self.tasks]
-        return Grouper(samplers, weights, self.lengths, self.pack, self.order, self.shard[0], self.batch_size)
+        return Grouper(
+            samplers, weights, self.lengths, self.pack, self.order, self.shard[0], self.batch_size, self.fields
+        )
 
     def to_json(self) -> dict[str, Any]:
         """The settings that a saved position depends on."""
@@ -202,7 +206,6 @@ class Batches:
         groups = grouper.groups(start.group)
         group = next(groups)
         offset = start.sequence  # In `group`, of the batch's end.
-        taken = start.sequences_taken
         while True:
             first = offset + rank * size
             offset += processes * size
@@ -215,14 +218,12 @@ class Batches:
                 first -= group.num_sequences
                 offset -= group.num_sequences
                 group = next(groups)
-            if taken is not None:
-                taken += settings.batch_size
             fraction = offset / group.num_sequences
             epochs = min(
                 (1 - fraction) * sampler.epochs(before) + fraction * sampler.epochs(after)
                 for sampler, before, after in zip(self._samplers, group.start, group.end, strict=True)
             )
-            yield sequences, _Step(Place(group.start, group.number, offset, taken), epochs)
+            yield sequences, _Step(Place(group.start, group.number, offset), epochs)
 
     def _load(self, sequences: list[list[Key]]) -> Batch:
         settings = self._settings
@@ -231,4 +232,5 @@ class Batches:
             keys[task].append(key)
         loaded = {task: iter(self._samplers[task].load(own)) for task, own in keys.items()}
         pairs = [[next(loaded[task]) for task, _ in sequence] for sequence in sequences]
-        return build_batch(pairs, settings.lengths, settings.pack, ids=settings.tasks[0].encoder.vocabulary.special_ids)
+        ids = settings.tasks[0].encoder.vocabulary.special_ids
+        return build_batch(pairs, settings.lengths, settings.pack, ids=ids, fields=settings.fields)

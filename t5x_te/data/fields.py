@@ -39,10 +39,16 @@ class Fields:
         names = ("inputs", *self.targets, *self.scalars)
         if not self.targets or len(set(names)) < len(names):
             raise UserError(f"A loss reads {', '.join(names)}. It needs a target, and can name no field twice.")
+        if self.are_candidates and self.targets != ("positive", "negatives"):
+            raise UserError(f"A loss's candidates are {self.targets!r}; they must be ('positive', 'negatives').")
 
     @property
     def has_several_targets(self) -> bool:
         return len(self.targets) > 1
+
+    @property
+    def has_usual_targets(self) -> bool:
+        return self.targets == ("targets",)
 
 
 PAIR = Fields()
@@ -72,7 +78,7 @@ class Compound(NamedTuple):
     def of(
         cls,
         inputs: Sequence[Ids],
-        targets: Sequence[Ids],
+        targets: Sequence[Ids] | np.ndarray,
         target_fields: Ids | None = None,
         scalars: np.ndarray | Sequence[float] = (),
     ) -> Self:
@@ -85,6 +91,16 @@ class Compound(NamedTuple):
             np.array(range(len(targets)) if target_fields is None else target_fields, np.int32),
             np.array(scalars, np.float32),
         )
+
+    def segments(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The ids of each segment of inputs, and of targets."""
+        inputs = np.split(self.inputs, np.cumsum(self.input_lengths[:-1]))
+        return inputs, np.split(self.targets, np.cumsum(self.target_lengths[:-1]))
+
+    def pairs(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each segment of targets, after the inputs that it attends to."""
+        inputs, targets = self.segments()
+        return list(zip(inputs * (len(targets) // len(inputs)), targets, strict=True))
 
 
 def scalar_feature(name: str) -> str:

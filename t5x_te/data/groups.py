@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from t5x_te.data.fields import Fields
 from t5x_te.data.packing import FEATURES, Packing, pack_groups
 from t5x_te.data.sampler import IndexSampler, Order, Sampler, State
 
@@ -87,7 +88,9 @@ class Grouper:
         order: Order,
         rank: int,
         batch_size: int,
+        fields: Fields,
     ) -> None:
+        self._fields = fields
         self._samplers = samplers
         self._weights = weights
         self._lengths = lengths
@@ -111,7 +114,8 @@ class Grouper:
         at_once = 1
         while True:
             taken = list(itertools.islice(groups, at_once))
-            packings = pack_groups([group.sizes for group in taken if group.sizes is not None], self._lengths)
+            sizes = [group.sizes for group in taken if group.sizes is not None]
+            packings = pack_groups(sizes, self._lengths, self._fields)
             for group, packing in zip(taken, packings, strict=True):
                 group.packing = packing
                 yield group

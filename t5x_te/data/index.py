@@ -2,10 +2,11 @@
 
 import abc
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from t5x_te.data.fields import Compound
 from t5x_te.data.fingerprint import short_digest
 from t5x_te.data.packing import FEATURES, Pair
 from t5x_te.data.shuffle import scrambled
@@ -74,16 +75,21 @@ class PairIndex(TokenIndex):
     def load(self, numbers: np.ndarray, seeds: np.ndarray) -> list[Pair]:
         pairs: list[Pair] = [((), ())] * len(numbers)
         for which, entries, columns in self._by_file(numbers):
-            inputs, targets = (_entries_of(column, entries) for column in columns)
-            for place, pair in zip(which.tolist(), zip(inputs, targets, strict=True), strict=True):
+            made: Iterator[Pair]
+            if len(columns) > len(FEATURES):
+                made = map(Compound, *(_entries_of(columns[name], entries) for name in Compound._fields))
+            else:
+                made = zip(*(_entries_of(columns[name], entries) for name in FEATURES), strict=True)
+            for place, pair in zip(which.tolist(), made, strict=True):
                 pairs[place] = pair
         return pairs
 
     def sizes(self, numbers: np.ndarray) -> np.ndarray:
         sizes = np.empty((len(numbers), 2), np.int32)
         for which, entries, columns in self._by_file(numbers):
-            for side, column in enumerate(columns):
-                sizes[which, side] = column.offsets[entries + 1] - column.offsets[entries]
+            for side, feature in enumerate(FEATURES):
+                offsets = columns[feature].offsets
+                sizes[which, side] = offsets[entries + 1] - offsets[entries]
         return sizes
 
     def sizes_by_file(self) -> Iterator[np.ndarray]:
@@ -99,14 +105,13 @@ class PairIndex(TokenIndex):
         file, entry = found
         return range(self._starts[file] + entry, self._starts[self._first_file[source + 1]])
 
-    def _by_file(self, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, list[Column]]]:
-        """For each token file that holds some of `numbers`: which of them, their entries, and its two columns."""
+    def _by_file(self, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, Mapping[str, Column]]]:
+        """For each token file that holds some of `numbers`: which of them, their entries, and its columns."""
         order = np.argsort(numbers)
         bounds = np.searchsorted(numbers[order], self._starts)
         for file in np.flatnonzero(np.diff(bounds)).tolist():
             which = order[bounds[file] : bounds[file + 1]]
-            columns = self._table(file).columns
-            yield which, numbers[which] - self._starts[file], [columns["inputs"], columns["targets"]]
+            yield which, numbers[which] - self._starts[file], self._table(file).columns
 
 
 def _entries_of(column: Column, entries: np.ndarray) -> list[np.ndarray]:

@@ -41,21 +41,21 @@ def _searched(files: Sequence[TokenFile]) -> list[TokenFile]:
 
 
 class _EntrySearch:
-    """Finds whole entries. A checksum rules out nearly all of a file's at NumPy's speed."""
+    """Finds entries by `_compared`. A checksum rules out nearly all of a file's at NumPy's speed."""
 
     def __init__(self, held_out: Entries) -> None:
-        self._names = list(held_out)
-        self._checksums = _checksums([_as_column(entries) for entries in held_out.values()])
+        columns = _compared({name: _as_column(entries) for name, entries in held_out.items()})
+        self._checksums = _checksums(columns)
         self._numbers: dict[tuple[bytes, ...], list[int]] = {}
-        for number, entry in enumerate(zip(*held_out.values(), strict=True)):
-            self._numbers.setdefault(_content(entry), []).append(number)
+        for number in range(len(self._checksums)):
+            self._numbers.setdefault(_content(columns, number), []).append(number)
         self.weights = np.ones(len(self._checksums), np.int64)
 
     def find(self, table: TokenTable) -> list[int]:
         """The numbers of the held-out entries that the table has."""
-        columns = [table.columns[name] for name in self._names]
+        columns = _compared(table.columns)
         candidates = np.flatnonzero(np.isin(_checksums(columns), self._checksums)).tolist()
-        contents = {_content([ids[ends[n] : ends[n + 1]] for ids, ends in columns]) for n in candidates}
+        contents = {_content(columns, number) for number in candidates}
         return [number for content in contents for number in self._numbers.get(content, ())]
 
     def seen(self, found: set[int]) -> np.ndarray:
@@ -96,8 +96,21 @@ def _as_column(entries: Sequence[np.ndarray]) -> Column:
     return Column(np.concatenate(entries), np.cumsum([0, *map(len, entries)]))
 
 
-def _content(entry: Sequence[np.ndarray]) -> tuple[bytes, ...]:
-    return tuple(ids.astype(np.int32).tobytes() for ids in entry)
+def _compared(columns: Mapping[str, Column]) -> list[Column]:
+    """Of a `Compound`, the first segment of each side: a query with its positive has been seen, whatever the rest."""
+    if "input_lengths" not in columns:
+        return list(columns.values())
+    firsts = []
+    for side, lengths in (("inputs", "input_lengths"), ("targets", "target_lengths")):
+        ids, starts = columns[side]
+        sizes = columns[lengths].ids[columns[lengths].offsets[:-1]]
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        firsts.append(Column(ids[np.arange(offsets[-1]) + np.repeat(starts[:-1] - offsets[:-1], sizes)], offsets))
+    return firsts
+
+
+def _content(columns: Sequence[Column], entry: int) -> tuple[bytes, ...]:
+    return tuple(ids[ends[entry] : ends[entry + 1]].astype(np.int32).tobytes() for ids, ends in columns)
 
 
 def _sums(column: Column) -> np.ndarray:

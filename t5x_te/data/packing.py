@@ -41,22 +41,24 @@ def sizes_of(pairs: Iterable[Pair]) -> np.ndarray:
     return np.array([(len(pair[0]), len(pair[1])) for pair in pairs])
 
 
-def pack_pairs(pairs: Sequence[Pair], lengths: Mapping[str, int]) -> list[list[Pair]]:
+def pack_pairs(pairs: Sequence[Pair], lengths: Mapping[str, int], fields: Fields = PAIR) -> list[list[Pair]]:
     """The examples of each sequence."""
     if not pairs:
         return []
     _require_fit(pairs, lengths)
-    [packing] = pack_groups([sizes_of(pairs)], lengths)
+    [packing] = pack_groups([sizes_of(pairs)], lengths, fields)
     return [[pairs[index] for index in packing.examples_of(n).tolist()] for n in range(packing.num_sequences)]
 
 
-def pack_groups(groups: Sequence[np.ndarray], lengths: Mapping[str, int]) -> list[Packing]:
+def pack_groups(groups: Sequence[np.ndarray], lengths: Mapping[str, int], fields: Fields = PAIR) -> list[Packing]:
     """Packs each group of [examples, 2] sizes by itself. Every example must fit an empty sequence.
 
     A sequence takes examples in order until the next does not fit, and is then topped up with the longest waiting ones
     that do. Packing by decreasing length would leave the short inputs to the last sequences, whose targets fill first.
     """
-    packer = _Packer(groups, lengths)
+    if fields.are_candidates:  # Each token of the targets is a segment.
+        lengths = {**lengths, "targets": min(lengths["targets"], MAX_SEGMENTS)}
+    packer = _Packer(groups, lengths, most_examples=MAX_SEGMENTS // len(fields.targets))
     while len(unfinished := packer.start_sequence()):
         packer.fill_in_order(unfinished)
         packer.top_up(unfinished)
@@ -69,7 +71,8 @@ class _Packer:
     Arrays are [groups] or [groups, examples], and those of sizes have inputs and targets on a first axis of 2.
     """
 
-    def __init__(self, groups: Sequence[np.ndarray], lengths: Mapping[str, int]) -> None:
+    def __init__(self, groups: Sequence[np.ndarray], lengths: Mapping[str, int], most_examples: int) -> None:
+        self._most_examples = most_examples
         self._limits = np.array([[lengths[feature]] for feature in FEATURES], np.int32)
         self._too_long = int(self._limits.max()) + 1
         self._counts = np.array([len(sizes) for sizes in groups])
@@ -107,7 +110,7 @@ class _Packer:
             is_waiting = self.slots.take(flat) < 0
             tokens = np.cumsum(self._sizes.reshape(2, -1).take(flat, axis=1) * is_waiting, axis=2, dtype=np.int32)
             segments = np.cumsum(is_waiting, axis=1, dtype=np.int32) + self._segments[groups, None]
-            fits = (tokens <= self._room[:, groups, None]).all(axis=0) & (segments <= MAX_SEGMENTS)
+            fits = (tokens <= self._room[:, groups, None]).all(axis=0) & (segments <= self._most_examples)
             taken = fits & is_waiting
             self._place(flat[taken], segments[taken] - 1)
 
@@ -121,7 +124,7 @@ class _Packer:
     def top_up(self, groups: np.ndarray) -> None:
         while True:
             has_room = (self._room[:, groups] >= self._shortest[:, groups]).all(axis=0)
-            groups = groups[has_room & (self._segments[groups] < MAX_SEGMENTS)]
+            groups = groups[has_room & (self._segments[groups] < self._most_examples)]
             if not len(groups):
                 return
             room = self._room[:, groups, None].astype(self._sizes.dtype)
@@ -189,9 +192,14 @@ def build_batch(
         batch["decoder_example_ids"] = targets.spread(_places(sequences)[targets.owners] + 1)
         batch["decoder_field_ids"] = targets.spread(_joined([example.target_fields for example in examples]) + 1)
     for place, name in enumerate(fields.scalars):
-        values = np.array([example.scalars[place] for example in examples])
+        values = np.array([_scalar(example, place) for example in examples])
         batch[scalar_feature(name)] = targets.spread(values[targets.owners], np.float32)
     return batch
+
+
+def _scalar(example: Pair, place: int) -> float:
+    """Only a weight can be missing, in a mixture of which some tasks have none."""
+    return example.scalars[place] if isinstance(example, Compound) and place < len(example.scalars) else 1.0
 
 
 class _Side:

@@ -19,13 +19,11 @@ class Place(NamedTuple):
     Attributes:
       states: Of the tasks' samplers, before the group.
       group, sequence: The number of the group, and of the next sequence within it.
-      sequences_taken: By the whole run so far. None if a release that did not count them began it.
     """
 
     states: list[State]
     group: int
     sequence: int
-    sequences_taken: int | None
 
 
 def has_other_data(positions: Sequence[Position], splits: Sequence[Split], samplers: Sequence[Sampler]) -> bool:
@@ -59,7 +57,7 @@ def resume(
         changes.append("The checkpoint has no data position that this version can read. The data starts anew.")
         positions = None
     if positions is None:
-        return Place([sampler.epoch_state(0) for sampler in samplers], 0, 0, 0), changes
+        return Place([sampler.epoch_state(0) for sampler in samplers], 0, 0), changes
     positions = upgrade_positions(positions, splits, samplers)
     saved = positions[0]
     names = [name for name, _ in saved["layout"]["tasks"]]
@@ -93,10 +91,10 @@ def resume(
         continued.append(split.name)
 
     if own:
-        return Place(own["states"], own["group"], own["sequence"], own["sequences_taken"]), changes
+        return Place(own["states"], own["group"], own["sequence"]), changes
     changes += [
         f"{name} goes on with nothing lost. About {GROUP_SEQUENCES} sequences, and a shuffle buffer if it had one, "
         "may repeat."
         for name in continued
     ]
-    return Place(states, max(position["group"] for position in positions) + 1, 0, saved["sequences_taken"]), changes
+    return Place(states, max(position["group"] for position in positions) + 1, 0), changes

@@ -199,6 +199,7 @@ class Columns:
       keep_blank: A blank line or row is a record too, so that predictions stay beside their inputs.
       by_position: A table need have no header. Its columns are then called "0", "1" and so on.
       layouts: Other fields that will do, such as a chat's. Each is known by its first required field.
+      remedies: What to set if a field's column is missing, with {} for the COLUMNS that would name it.
     """
 
     required: Mapping[str, Names]
@@ -208,6 +209,7 @@ class Columns:
     keep_blank: bool = False
     by_position: bool = False
     layouts: Sequence["Columns"] = ()
+    remedies: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def missing(self, found: Iterable[str]) -> list[str]:
         """The required fields that none of the columns `found` holds."""
@@ -243,8 +245,9 @@ class Columns:
         layout = self._layout_of(found)
         fields = layout._lacking(found)
         names = " or ".join(map(repr, layout.required[fields[0]]))
-        setting = dict.fromkeys(fields, "its name")
-        return f"there is no column {names}; the columns found are {shown_names(found)} (set COLUMNS = {setting})"
+        setting = dict.fromkeys((field for field in fields if not field.startswith("{")), "its name")
+        remedy = self.remedies.get(fields[0], "set COLUMNS = {}").format(setting)
+        return f"there is no column {names}; the columns found are {shown_names(found)} ({remedy})"
 
     def require_distinct(self, found: Sequence[str], place: str) -> None:
         for name, count in collections.Counter(self.wanted_among(found)).items():

@@ -77,7 +77,7 @@ class ExampleEncoder(Protocol):
         """Examples that fit a sequence."""
 
     def ids(self, items: Sequence[Item]) -> tuple[Mapping[str, Sequence[np.ndarray]], RoundTrip]:
-        """The columns of a token file ("inputs" and "targets", not yet truncated, or "text"), and what they lose."""
+        """The columns of a token file (a pair's or a `Compound`'s, not yet truncated, or "text"), and their loss."""
 
     def truncate(self, pairs: list[Pair]) -> list[Pair]:
         """Stored examples, cut to fit a sequence."""

@@ -23,6 +23,7 @@ from t5x_te.reporting.files import open_atomically, write_atomically
 from t5x_te.schema import require_schema
 
 _RECORD_COLUMN = "record"
+TOKEN_COLUMNS = ("inputs", "targets", "text")  # Any others are the rest of a `Compound`.
 
 
 class Column(NamedTuple):
@@ -37,6 +38,10 @@ class TokenTable(NamedTuple):
 
     columns: Mapping[str, Column]
     records: np.ndarray
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(column.ids) for name, column in self.columns.items() if name in TOKEN_COLUMNS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,15 +71,13 @@ class TokenFile:
         batch = pyarrow.RecordBatch.from_arrays([*arrays, as_arrow(table.records)], [*table.columns, _RECORD_COLUMN])
         with open_atomically(path) as file, pyarrow.ipc.new_file(file, batch.schema) as writer:
             writer.write_batch(batch)
-        tokens = sum(len(column.ids) for column in table.columns.values())
-        return cls(path, batch.num_rows, tokens, ids_digest(table.columns.values()), file_stamp(path))
+        return cls(path, batch.num_rows, table.tokens, ids_digest(table.columns.values()), file_stamp(path))
 
     def map(self, sequential: bool = False) -> TokenTable:
         """The content, mapped into memory. Read-ahead would fetch hundreds of KB for each example read at random."""
         table = _map_table(self.path, mmap.MADV_SEQUENTIAL if sequential else mmap.MADV_RANDOM)
         shapes = {len(column.offsets) - 1 for column in table.columns.values()}
-        tokens = sum(len(column.ids) for column in table.columns.values())
-        if shapes != {self.entries} or tokens != self.tokens:
+        if shapes != {self.entries} or table.tokens != self.tokens:
             raise UserError(f"{self.path} has changed since the run began. Start the run again.")
         return table
 
@@ -102,7 +105,7 @@ def _map_table(path: Path, advice: int) -> TokenTable:
                 records = np.frombuffer(array.buffers()[1], np.uint32, len(array))
                 continue
             _, offsets, _, ids = array.buffers()
-            dtype = np.uint16 if array.type.value_type == pyarrow.uint16() else np.int32
+            dtype = {pyarrow.uint16(): np.uint16, pyarrow.float32(): np.float32}.get(array.type.value_type, np.int32)
             columns[name] = Column(
                 np.frombuffer(ids or b"", dtype, len(array.values)), np.frombuffer(offsets, np.int32, len(array) + 1)
             )

@@ -20,7 +20,7 @@ from t5x_te.data.fingerprint import short_digest
 from t5x_te.data.records import RawRecord
 from t5x_te.data.round_trip import RoundTrip
 from t5x_te.data.split import ExampleEncoder, RecordCounts, Split, map_ahead, record_size
-from t5x_te.data.token_files import Column, SourceTokens, TokenFile, TokenTable
+from t5x_te.data.token_files import TOKEN_COLUMNS, Column, SourceTokens, TokenFile, TokenTable
 from t5x_te.data.workers import in_worker_processes
 from t5x_te.errors import UserError
 from t5x_te.parallel.preemption import stop_if_signalled
@@ -73,7 +73,7 @@ class _TokenisedChunk(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return sum(len(column.ids) for column in self.table.columns.values())
+        return self.table.tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -258,7 +258,8 @@ class TokenisingJob:
         ids, round_trip = self.encoder.ids(items) if items else ({}, RoundTrip())
         for name, entries in ids.items():
             offsets = np.cumsum([0, *map(len, entries)], dtype=np.int32)
-            columns[name] = Column(np.concatenate(entries, dtype=dtype, casting="unsafe"), offsets)
+            values = np.concatenate(entries, dtype=dtype if name in TOKEN_COLUMNS else None, casting="unsafe")
+            columns[name] = Column(values, offsets)
         table = TokenTable(columns, np.array(record_numbers, np.uint32))
         bytes_read = chunk.records[-1].bytes_read if chunk.records else 0
         return _TokenisedChunk(chunk.source, table, counts, round_trip, bytes_read, chunk.is_last)

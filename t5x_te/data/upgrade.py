@@ -91,7 +91,6 @@ def upgrade_positions(
         "states": states,
         "group": max(position["group"] for position in positions),
         "sequence": None if was_streamed else first["row"],
-        "sequences_taken": first.get("rows"),
     }
     return [upgraded]
 

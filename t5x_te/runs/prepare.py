@@ -53,7 +53,7 @@ def prepare(run: TrainRun, output: Path | None, shard: tuple[int, int] = (0, 1),
 def _checked_job(data: Dataset, vocabulary: Vocabulary, shard: tuple[int, int], workers: int) -> TokenisingJob:
     if shard[0] == 0:
         data.check(vocabulary, "storage")
-    return dataclasses.replace(data.tokenising_job(vocabulary), workers=workers, use_processes=True)
+    return dataclasses.replace(data.tokens(vocabulary).job(), workers=workers, use_processes=True)
 
 
 def _fill_cache(data: Dataset, vocabulary: Vocabulary, shard: tuple[int, int], workers: int) -> None:
@@ -61,7 +61,7 @@ def _fill_cache(data: Dataset, vocabulary: Vocabulary, shard: tuple[int, int], w
     sources = cached_tokens(job, shard)
     job.report(sources, scope="" if shard[1] == 1 else " in this shard")
     if shard[1] == 1:  # Else training judges all the shards together.
-        data.check_stored_text(vocabulary, sources)
+        data.tokens(vocabulary).check_stored_text(sources)
 
 
 def _write_folder(
@@ -77,7 +77,7 @@ def _write_folder(
     with run_lock(folder / f".shard-{shard[0]}", "--output"):
         write_shard(folder, job, task.source_name, task.recipe(), copies, shard)
     if shard[1] == 1:
-        data.check_stored_text(vocabulary, PreparedFolder.open(folder).sources)
+        data.tokens(vocabulary).check_stored_text(PreparedFolder.open(folder).sources)
 
 
 def _require_no_source_in(output: Path, datasets: list[Dataset]) -> None:

@@ -1,10 +1,12 @@
 """A chat's turns as inputs and targets, from OpenAI's `role` and `content` or ShareGPT's `from` and `value`."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from t5x_te.data.records import BadRecord, as_text, is_blank, shown_names
+from t5x_te.data.records import BadRecord, as_text, damaged, is_blank, shown_names
+from t5x_te.tasks.cells import as_list
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -12,6 +14,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{(.*,)?\s*["'](role|from)["']\s*:""", re.DOTALL)
 
 
 class Turn(NamedTuple):
@@ -73,6 +76,29 @@ def last_exchange(turns: Sequence[Turn]) -> tuple[str, str | None]:
     if len(turns) > 1 and turns[-1].role == "assistant":
         return _prompt(turns[:-1]), turns[-1].text
     return _prompt(turns), None
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a value, which might as well be any text, is a turn or a list of turns."""
+    if isinstance(value, str):
+        return bool(_WRITTEN_CHAT.match(value))
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, Mapping) and bool(first.keys() & {"role", "from"})
+
+
+def prompt_and_answers(prompt: Any, answers: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Any chats among them as texts. An answer that is a chat may repeat the turns before it, as in TRL's datasets."""
+    turns = read_chat(as_list(prompt, "the prompt")) if is_chat(prompt) else []
+    chats = {field: read_chat(as_list(value, field)) for field, value in answers.items() if is_chat(value)}
+    for field, chat in chats.items():
+        if not chat or chat[-1].role != "assistant":
+            raise damaged(f"{field} does not end with the assistant's turn")
+    openings = {tuple(chat[:-1]) for chat in chats.values()}
+    if len(openings) > 1:
+        raise damaged(f"{' and '.join(chats)} differ before their last turn")
+    opening = list(next(iter(openings), ()))
+    turns = opening if opening[: len(turns)] == turns else turns + opening
+    return _prompt(turns) if turns else prompt, {**answers, **{field: chat[-1].text for field, chat in chats.items()}}
 
 
 def _prompt(turns: Sequence[Turn]) -> str:

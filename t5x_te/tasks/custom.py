@@ -1,12 +1,14 @@
 """A task in the user's own Python: two functions, or a subclass with two methods."""
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
+from t5x_te.data.fields import Fields
 from t5x_te.data.records import (
     OTHER_COLUMNS,
     BadRecord,
@@ -20,9 +22,9 @@ from t5x_te.data.records import (
 )
 from t5x_te.data.split import Item
 from t5x_te.errors import UserError, suggest
-from t5x_te.tasks.task import Example, PairTask, pair_item, references
+from t5x_te.tasks import ranking
+from t5x_te.tasks.task import WEIGHT_FIELD, WEIGHT_REMEDY, Example, PairTask, pair_item, references
 
-_KEYS = ("inputs", "targets")
 _REMEDY = "Correct PREPROCESSOR, or have it return None for rows that are to be left out"
 
 
@@ -33,10 +35,12 @@ class CustomTask(PairTask):
     name: str = "custom"
     preprocessor: Callable[[dict[str, Any]], Any] | None = None
     metric_fn: Callable[[list[Any], list[str]], Mapping[str, float]] | None = None
+    reads_any_targets: ClassVar[bool] = True
 
     def preprocess(self, row: dict[str, Any]) -> Any:
         """A row's example as {"inputs": text, "targets": text or a list of references}; a list of those; or None.
 
+        Under a loss that reads other fields, those are the keys. WEIGHT_COLUMN is read from the row itself.
         It must give the same for the same row, and may be called from several threads or processes.
         """
         assert self.preprocessor
@@ -54,6 +58,14 @@ class CustomTask(PairTask):
         if not (self.metric_fn is None or callable(self.metric_fn)):
             raise UserError(f"METRIC_FN is {self.metric_fn!r}; name a function, as in @my_task.metrics.")
 
+    def for_loss(self, fields: Fields) -> Self:
+        if fields.are_candidates and self.needs_predictions:
+            raise UserError("METRIC_FN scores predicted texts, and ranking predicts none. Leave it out.")
+        return super().for_loss(fields)
+
+    def template_end(self) -> str:
+        return ranking.TEMPLATE.rpartition("}")[2] if self.fields.are_candidates else ""
+
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(CustomTask, method)
 
@@ -67,6 +79,9 @@ class CustomTask(PairTask):
 
     def input_fields(self) -> Mapping[str, Names]:
         return {}
+
+    def field_names(self) -> list[str]:
+        return []
 
     def wanted_columns(self, targets_optional: bool) -> Columns:
         return Columns({}, others=True, keep_blank=targets_optional)
@@ -84,19 +99,46 @@ class CustomTask(PairTask):
         if made is None:
             return []
         examples = made if isinstance(made, list) else [made]
-        return [pair_item(record, *self.texts(self._checked(example), targets_optional)) for example in examples]
+        checked = [self._checked(example, targets_optional) for example in examples]
+        return [item for example in checked for item in self._items_of(example, row, targets_optional)]
 
-    def _checked(self, example: Any) -> Record:
+    def _items_of(self, example: Record, row: Record, targets_optional: bool) -> Sequence[Item]:
+        record = {**example, OTHER_COLUMNS: row}
+        if self.weight_column is not None and not targets_optional:
+            record |= self._weight_columns.pick(row)
+        if self.fields.are_candidates:
+            if is_blank(example["query"]):
+                raise BadRecord("preprocessing made an empty query", _REMEDY)
+            query = as_text(example["query"], "query")
+            return self.ranked_items(
+                record, lambda text: ranking.TEMPLATE.format(query=query, document=text), targets_optional
+            )
+        if targets_optional or self.fields.has_usual_targets:
+            return [
+                self.with_scalars(pair_item(record, *self.texts(example, targets_optional)), record, targets_optional)
+            ]
+        inputs, _, _ = self.texts({"inputs": example["inputs"]}, targets_optional=True)
+        return [self.answered_item(record, inputs)]
+
+    @functools.cached_property
+    def _weight_columns(self) -> Columns:
+        return Columns({WEIGHT_FIELD: (str(self.weight_column),)}, remedies=WEIGHT_REMEDY)
+
+    def _checked(self, example: Any, targets_optional: bool) -> Record:
         """The message shows no value, as the example may be the user's whole row."""
+        keys = ["query" if self.fields.are_candidates else "inputs", *self.fields.targets, *self.loss_fields.scalars]
+        needed = keys[:1] if targets_optional else [key for key in keys if key != "targets"]
+        allowed = [*keys, *([ranking.DOCUMENT] if self.fields.are_candidates else [])]
         if not isinstance(example, Mapping):
             problem = f"a {type(example).__name__}."
-        elif unknown := [str(key) for key in example if key not in _KEYS]:
-            problem = f"keys that would not be used: {shown_names(unknown)}.{suggest(unknown[0], _KEYS)}"
-        elif "inputs" not in example:
-            problem = "no 'inputs'."
+        elif unknown := [str(key) for key in example if key not in allowed]:
+            problem = f"keys that would not be used: {shown_names(unknown)}.{suggest(unknown[0], allowed)}"
+        elif missing := [key for key in needed if key not in example]:
+            problem = f"no {missing[0]!r}."
         else:
             return example
-        raise UserError(f"The PREPROCESSOR of {self.name} returned {problem} Return {{'inputs': ..., 'targets': ...}}.")
+        wanted = ", ".join(f"{key!r}: ..." for key in keys)
+        raise UserError(f"The PREPROCESSOR of {self.name} returned {problem} Return {{{wanted}}}.")
 
     def texts(self, record: Record, targets_optional: bool) -> tuple[str, str | None, Record]:
         given = record.get("targets")
@@ -113,11 +155,11 @@ class CustomTask(PairTask):
         self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
     ) -> dict[str, float]:
         if not self.needs_predictions:
-            return {}
+            return self.score_metrics(examples, scores)
         results = self.compute_metrics(references(self, examples, predictions), list(predictions))
         if not isinstance(results, Mapping) or not all(isinstance(value, numbers.Real) for value in results.values()):
             raise UserError(f"The metrics of {self.name} are {results!r:.80}. Return a dict from name to number.")
-        return {str(name): float(value) for name, value in results.items()}
+        return {str(name): float(value) for name, value in results.items()} | self.score_metrics(examples, scores)
 
     @property
     def metric_source(self) -> str:

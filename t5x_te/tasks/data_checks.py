@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from t5x_te.data.fields import Fields
 from t5x_te.data.packing import FEATURES
 from t5x_te.data.round_trip import RoundTrip, comparable, lost_pieces, returned, survives
 from t5x_te.data.split import MOST_LOST_SHARE, Notices
@@ -17,7 +18,7 @@ from t5x_te.errors import UserError
 MOST_CUT_UNASKED = 0.01  # Of the examples, at a length that the user has not set.
 
 _MOST_ADDED_TOKENS = 100
-_LENGTH_MACROS = {"inputs": "INPUT_LENGTH", "targets": "TARGET_LENGTH"}
+LENGTH_MACROS = {"inputs": "INPUT_LENGTH", "targets": "TARGET_LENGTH"}
 _OTHER_VOCABULARY = "a model whose vocabulary has this text, such as google/byt5-small, which has all"
 
 
@@ -47,6 +48,7 @@ class DataChecks:
     added_tokens: Sequence[str]
     has_labels: bool
     notices: Notices
+    fields: Fields
 
     def check_lengths(self, sizes: Iterable[np.ndarray], features: Sequence[str], training: bool = False) -> None:
         """`sizes` are blocks of [examples, 2] tokens, and `features` the sides that get cut."""
@@ -69,19 +71,27 @@ class DataChecks:
             problem = (
                 f"the {feature} of {_share(count, examples)} are truncated at {limit:,} tokens, from up to {most:,}"
             )
+            if self._is_shared(feature) and "targets" in features:
+                problem += f" for {' and '.join(self.fields.targets)} together"
             if self._refuses(count, examples * self._most_cut(feature, training)):
                 problems.append(problem)
-                settings.append(f"{_LENGTH_MACROS[feature]} = {-(-most // 8) * 8}")
+                settings.append(f"{LENGTH_MACROS[feature]} = {-(-most // 8) * 8}")
             else:
                 self._inform(problem, topic=f"{feature} {limit}")
         if problems:
             self._stop(", and ".join(problems), f"Set {' and '.join(settings)}")
 
     def _most_cut(self, feature: str, training: bool) -> float:
-        """To set a length is to ask for inputs to be cut. Cut targets teach a model to stop in mid-sentence."""
+        """To set a length is to ask for inputs to be cut. Cut targets teach a model to stop in mid-sentence.
+
+        A length that candidates share may have been meant for each.
+        """
         if feature in self.auto_lengths:
             return MOST_CUT_UNASKED
-        return MOST_LOST_SHARE if training and feature == "targets" else 1
+        return MOST_LOST_SHARE if training and (feature == "targets" or self._is_shared(feature)) else 1
+
+    def _is_shared(self, feature: str) -> bool:
+        return self.fields.are_candidates if feature == "inputs" else self.fields.has_several_targets
 
     def check_text(self, counts: RoundTrip, training: bool = False) -> None:
         """Targets are judged only for `training`, since metrics compare with the text as it was given."""

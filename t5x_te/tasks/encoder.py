@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from t5x_te.data.fields import PAIR, Compound
 from t5x_te.data.packing import FEATURES, Pair, sizes_of
 from t5x_te.data.round_trip import RoundTrip
 from t5x_te.data.split import Item, Uniform
 from t5x_te.data.vocabulary import Vocabulary
-from t5x_te.tasks.data_checks import DataChecks, Tolerance
+from t5x_te.errors import UserError
+from t5x_te.tasks import compound
+from t5x_te.tasks.data_checks import LENGTH_MACROS, DataChecks, Tolerance
 from t5x_te.tasks.span_corruption import SpanCorruption
-from t5x_te.tasks.task import Encoded, Example, Lengths, PairTask, Task, longest_text
+from t5x_te.tasks.task import Encoded, Example, Lengths, PairTask, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +52,21 @@ class TaskEncoder:
             counts.count_inputs(self.vocabulary, texts, ids)
             return {"text": ids}, counts
         encoded = self.whole(items, np.random.default_rng(0))
-        return {feature: side(encoded, feature) for feature in FEATURES}, self.round_trip(items, encoded)
+        names = FEATURES if self.task.fields == PAIR else Compound._fields
+        columns = {name: [example[place] for example in encoded] for place, name in enumerate(names)}
+        return columns, self.round_trip(items, encoded)
 
     def round_trip(self, items: Sequence[Item], encoded: Sequence[Encoded]) -> RoundTrip:
-        """Of the items, from which `whole` made `encoded`."""
+        """Of the items, from which `whole` made `encoded`. Each of several targets counts as an example."""
         if self.text_length:
             return self.ids(items)[1]
+        if self.task.fields != PAIR:
+            items, encoded = self._as_pairs(items, encoded)
         inputs = side(encoded, "inputs")
-        targets = [ids[:0] if target is None else target for ids, target in encoded]
+        targets = [pair[0][:0] if pair[1] is None else pair[1] for pair in encoded]
         counts = RoundTrip.of_ids(self.vocabulary, inputs, targets)
         if isinstance(self.task, PairTask):
-            most = longest_text(self.lengths)
+            most = self.task.longest_text(self.lengths)
             counts.count_inputs(self.vocabulary, [item.inputs[:most] for item in items], inputs)
             texts = [item.targets[:most] for item in items if item.targets is not None]
             counts.count_targets(self.vocabulary, texts, side(encoded, "targets"))
@@ -72,7 +79,11 @@ class TaskEncoder:
         if long and self.checks.tolerance is Tolerance.NONE:
             self.checks.check_lengths([sizes_of(pairs)], FEATURES)
         for index in long:
-            pairs[index] = self.cut(pairs[index][0], "inputs"), self.cut(pairs[index][1], "targets")
+            pair = pairs[index]
+            if isinstance(pair, Compound):
+                pairs[index] = self.cut_compound(pair)
+            else:
+                pairs[index] = self.cut(pair[0], "inputs"), self.cut(pair[1], "targets")
         return pairs
 
     def denoise(self, texts: np.ndarray, uniform: Uniform) -> list[Pair]:
@@ -83,25 +94,78 @@ class TaskEncoder:
         """For prediction and scoring: the targets stay whole."""
         encoded = self.whole(items, rng)
         self._check_if_strict(items, encoded, ["inputs"])
-        return self.task.examples(items, [(self.cut(i, "inputs"), targets) for i, targets in encoded], self.vocabulary)
+        return self.task.examples(items, list(map(self._with_inputs_cut, encoded)), self.vocabulary)
+
+    def check(self) -> None:
+        """Refuses settings that cannot work together."""
+        self.task.check(self.vocabulary, self.lengths)
+        fields = self.task.fields
+        if not (self.lengths and fields.has_several_targets):
+            return
+        least = {"inputs": 2 * (self._kept_end + 1) if fields.are_candidates else 1, "targets": len(fields.targets)}
+        for feature in FEATURES:
+            if self.lengths[feature] < least[feature]:
+                raise UserError(
+                    f"{LENGTH_MACROS[feature]} is {self.lengths[feature]}, which cannot hold "
+                    f"{' and '.join(fields.targets)} together. Raise it, or set it to 'auto'."
+                )
 
     def cut(self, ids: np.ndarray, feature: str) -> np.ndarray:
         if self.lengths is None or len(ids) <= self.lengths[feature]:
             return ids
-        kept = ids[: self.lengths[feature]].copy()
-        if self.task.cuts_keep_eos:
+        return self._cut_to(ids, self.lengths[feature], feature)
+
+    def cut_compound(self, example: Compound) -> Compound:
+        assert self.lengths
+        return compound.cut(example, self.lengths, self._cut_to)
+
+    def _cut_to(self, ids: np.ndarray, length: int, feature: str) -> np.ndarray:
+        kept = ids[:length].copy()
+        if feature == "inputs" and self._kept_end:
+            kept[-self._kept_end :] = ids[-self._kept_end :]
+        elif self.task.cuts_keep_eos:
             kept[-1] = self.vocabulary.eos_id
         return kept
+
+    @functools.cached_property
+    def _kept_end(self) -> int:
+        """The tokens of the template's end with EOS, or 0 if no more than EOS need be kept."""
+        end = self.task.template_end()
+        return len(self.vocabulary.encode(end)) + 1 if end else 0
+
+    def _with_inputs_cut(self, example: Encoded) -> Encoded:
+        """A prediction has a sequence for each segment."""
+        if not isinstance(example, Compound):
+            return self.cut(example[0], "inputs"), example[1]
+        inputs, targets = example.segments()
+        return Compound.of([self.cut(ids, "inputs") for ids in inputs], targets, example.target_fields, example.scalars)
+
+    def _as_pairs(self, items: Sequence[Item], encoded: Sequence[Encoded]) -> tuple[list[Item], list[Encoded]]:
+        pair_items = []
+        pairs: list[Encoded] = []
+        for item, example in zip(items, encoded, strict=True):
+            if not isinstance(example, Compound):
+                pair_items.append(item)
+                pairs.append(example)
+            elif self.task.fields.are_candidates:
+                pair_items += [Item(0, text) for text in item.targets.texts]
+                pairs += [(ids, None) for ids in example.segments()[0]]
+            else:
+                pair_items += [Item(0, item.inputs, text) for text in item.targets.texts]
+                pairs += example.pairs()
+        return pair_items, pairs
 
     def _check_if_strict(self, items: Sequence[Item], encoded: Sequence[Encoded], cut: Sequence[str]) -> None:
         if self.checks.tolerance is Tolerance.NONE:
             self.checks.check_text(self.round_trip(items, encoded))
-            self.checks.check_lengths([encoded_sizes(encoded)], cut)
+            self.checks.check_lengths([encoded_sizes(encoded, by_segment="targets" not in cut)], cut)
 
 
-def encoded_sizes(encoded: Sequence[Encoded]) -> np.ndarray:
-    """As `sizes_of`, with 0 where there are no targets."""
-    return sizes_of((inputs, () if targets is None else targets) for inputs, targets in encoded)
+def encoded_sizes(encoded: Sequence[Encoded], by_segment: bool = False) -> np.ndarray:
+    """As `sizes_of`, with 0 where there are no targets. `by_segment` measures the pairs that a `Compound` holds."""
+    if by_segment:
+        encoded = [pair for e in encoded for pair in (e.pairs() if isinstance(e, Compound) else [e])]
+    return sizes_of((pair[0], () if pair[1] is None else pair[1]) for pair in encoded)
 
 
 def side(encoded: Sequence[Encoded], feature: str) -> list[np.ndarray]:

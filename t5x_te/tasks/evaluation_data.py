@@ -82,10 +82,11 @@ class EvaluationData:
 
     def _lay_out(self, chunks: Iterable[list[Item]], pack: bool) -> Iterator[list[Pair]]:
         assert self.encoder.lengths
+        fields = self.encoder.task.fields
         rng = np.random.default_rng(self.seed)
         for chunk in chunks:
             pairs = self.encoder.pairs(chunk, rng)
-            yield from pack_pairs(pairs, self.encoder.lengths) if pack else ([pair] for pair in pairs)
+            yield from pack_pairs(pairs, self.encoder.lengths, fields) if pack else ([pair] for pair in pairs)
 
     def _examples(self, chunks: Iterable[list[Item]]) -> Iterator[Example]:
         rng = np.random.default_rng(self.seed)

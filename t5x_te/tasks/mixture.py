@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from t5x_te.errors import UserError, require_number
 from t5x_te.tasks.task import Task, require_task_name
@@ -48,6 +49,14 @@ class Mixture:
             for entry, weight in zip(self.tasks, weights, strict=True)
             for task, share in shares_of(entry)
         ]
+
+
+def map_tasks(change: Callable[[Task], Task], task: Task | Mixture) -> Task | Mixture:
+    """With every task changed. Where none is, it is the same object."""
+    if not isinstance(task, Mixture):
+        return change(task)
+    tasks = [map_tasks(change, entry) for entry in task.tasks]
+    return task if all(map(operator.is_, tasks, task.tasks)) else dataclasses.replace(task, tasks=tasks)
 
 
 def shares_of(task: Task | Mixture) -> list[tuple[Task, float]]:

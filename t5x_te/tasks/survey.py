@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from t5x_te.data.fields import Compound
 from t5x_te.data.index import Index
 from t5x_te.data.packing import FEATURES, pack_groups, sizes_of
 from t5x_te.data.round_trip import RoundTrip
@@ -16,6 +17,7 @@ from t5x_te.tasks.encoder import TaskEncoder, count_unknown, side
 from t5x_te.tasks.task import Encoded
 
 _SHOWN_EXAMPLES = 3
+_SHOWN_SEGMENTS = 3
 _SHOWN_CHARACTERS = 300
 _PACKED_TOGETHER = 8192  # Examples, since packing all at once takes quadratic time.
 _PREPARED_EXAMPLES = 2048
@@ -92,7 +94,7 @@ class Survey:
         lengths = self.encoder.lengths
         sizes = np.minimum(sizes_of(self.encoded), [lengths[feature] for feature in FEATURES])
         groups = np.split(sizes, range(_PACKED_TOGETHER, len(sizes), _PACKED_TOGETHER))
-        return sum(packing.num_sequences for packing in pack_groups(groups, lengths))
+        return sum(packing.num_sequences for packing in pack_groups(groups, lengths, self.encoder.task.fields))
 
     def describe(self, pack: bool, epochs: float | None) -> list[str]:
         lines = [self._size()]
@@ -141,13 +143,28 @@ class Survey:
     def _samples(self) -> list[str]:
         """Decoded from the ids, so that they show what the model gets."""
         lines = []
-        for number, pair in enumerate(self.encoded[:_SHOWN_EXAMPLES], 1):
-            for feature, ids in zip(FEATURES, pair, strict=True):
-                if ids is not None:
-                    text = self.encoder.vocabulary.decode(self.encoder.cut(ids, feature))
-                    more = " ..." if len(text) > _SHOWN_CHARACTERS else ""
-                    lines.append(f"example {number} {feature}: {text[:_SHOWN_CHARACTERS]!r}{more}")
+        for number, example in enumerate(self.encoded[:_SHOWN_EXAMPLES], 1):
+            for field, ids in self._named_segments(example):
+                text = self.encoder.vocabulary.decode(ids)
+                more = " ..." if len(text) > _SHOWN_CHARACTERS else ""
+                lines.append(f"example {number} {field}: {text[:_SHOWN_CHARACTERS]!r}{more}")
+            if isinstance(example, Compound):
+                scalars = zip(self.encoder.task.fields.scalars, example.scalars, strict=False)
+                lines += [f"example {number} {field}: {value:g}" for field, value in scalars]
         return lines
+
+    def _named_segments(self, example: Encoded) -> list[tuple[str, np.ndarray]]:
+        if not isinstance(example, Compound):
+            sides = zip(FEATURES, example, strict=True)
+            return [(feature, self.encoder.cut(ids, feature)) for feature, ids in sides if ids is not None]
+        if self.encoder.lengths:
+            example = self.encoder.cut_compound(example)
+        fields = self.encoder.task.fields
+        inputs, targets = example.segments()
+        names = [fields.targets[place] for place in example.target_fields]
+        if fields.are_candidates:
+            return list(zip(names, inputs, strict=True))[:_SHOWN_SEGMENTS]
+        return [("inputs", inputs[0]), *zip(names, targets, strict=True)]
 
 
 def format_epochs(epochs: float | None) -> str:

@@ -4,15 +4,16 @@ import dataclasses
 import functools
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
+from t5x_te.data.fields import Fields
 from t5x_te.data.in_memory import python_value
 from t5x_te.data.records import ABSENT, BadRecord, Columns, Names, Record, as_text, damaged, is_blank, label_key
 from t5x_te.data.split import Item, UnknownLabel
 from t5x_te.errors import UserError, require_choice
-from t5x_te.tasks import chats
+from t5x_te.tasks import chats, ranking
 from t5x_te.tasks.metrics import TEXT_METRICS, classification, exact_match
-from t5x_te.tasks.task import Example, PairTask, references
+from t5x_te.tasks.task import Example, PairTask, pair_item, references
 
 _USUAL_NAMES = {"inputs": ("inputs", "input"), "targets": ("targets", "target")}
 _CHAT_NAMES = ("messages", "conversations", "conversation")
@@ -39,6 +40,9 @@ class _Template:
                 "and double any other brace."
             )
         self._format = self._MARK.sub(lambda mark: f"{{{self.fields.index(mark[1])}}}" if mark[1] else mark[0], text)
+        last = [mark for mark in marks if mark[1]][-1]
+        self.last_field = last[1]
+        self.end = text[last.end() :].format()
 
     def is_blank(self, record: Record) -> bool:
         return all(is_blank(record.get(field)) for field in self.fields)
@@ -125,6 +129,7 @@ class TextToText(PairTask):
     list_targets: str | None = None
     ignore_instruction: bool = False
     metric_names: Sequence[str] = tuple(TEXT_METRICS)
+    reads_any_targets: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,6 +141,27 @@ class TextToText(PairTask):
             raise UserError(f"LABELS is {self.labels!r}; give a list of words, such as ['negative', 'positive'].")
         if self.list_targets is not None:
             require_choice("LIST_TARGETS", self.list_targets, ("references", "sequence"))
+
+    def for_loss(self, fields: Fields) -> Self:
+        if fields.has_usual_targets:
+            return super().for_loss(fields)
+        settings = {"TARGET_TEMPLATE": self.target_template, "LABELS": self.labels, "LIST_TARGETS": self.list_targets}
+        if macro := next((name for name, value in settings.items() if value), None):
+            raise UserError(
+                f"{macro} is for the column targets, but LOSS reads {' and '.join(fields.targets)}. Unset it."
+            )
+        task = self
+        if fields.are_candidates:
+            task = dataclasses.replace(self, template=self.template or ranking.TEMPLATE)
+            if task._inputs.last_field != ranking.DOCUMENT or len(task._inputs.fields) < 2:
+                raise UserError(
+                    f"TEMPLATE is {self.template!r}, but for ranking it needs the query, and {{document}} as its last "
+                    f"column, which is the one to be cut. The default is {ranking.TEMPLATE!r}."
+                )
+        return dataclasses.replace(task, loss_fields=fields)
+
+    def template_end(self) -> str:
+        return self._inputs.end if self.fields.are_candidates else ""
 
     def _text_settings(self) -> dict[str, Any]:
         """Wherever no LIST_TARGETS is needed, "references" gives the same texts."""
@@ -158,18 +184,41 @@ class TextToText(PairTask):
 
     @property
     def needs_predictions(self) -> bool:
-        return bool(self.metric_names)
+        return bool(self.metric_names) and self.fields.has_usual_targets
 
     def input_fields(self) -> Mapping[str, Names]:
-        return {field: _usual_names(field) for field in self._inputs.fields}
+        names = {field: self._usual_names(field) for field in self._inputs.fields}
+        if self.fields.are_candidates:
+            del names[ranking.DOCUMENT]
+        return names
 
     def target_fields(self) -> Mapping[str, Names]:
-        return {field: _usual_names(field) for field in self._targets.fields}
+        fields = self._targets.fields if self.fields.has_usual_targets else self.fields.targets
+        return {field: self._usual_names(field) for field in fields}
+
+    def field_names(self) -> list[str]:
+        return [*super().field_names(), *([ranking.DOCUMENT] if self.fields.are_candidates else [])]
+
+    def _usual_names(self, field: str) -> Names:
+        if self.fields.are_candidates:
+            return ranking.USUAL_NAMES.get(field, (field,))
+        if field == "inputs" and not self.fields.has_usual_targets:
+            return (*_usual_names(field), "prompt")
+        return _usual_names(field)
 
     def wanted_columns(self, targets_optional: bool) -> Columns:
         """Where no setting says what the inputs are, they may also be an instruction or a chat."""
         usual = super().wanted_columns(targets_optional)
         chosen = self.columns or {}
+        if not self.fields.has_usual_targets:
+            remedy = "set COLUMNS = {} or, if this is other data than LOSS is for, LOSS = 'cross_entropy'"
+            remedies = dict.fromkeys([*self.input_fields(), *self.fields.targets], remedy)
+            usual = dataclasses.replace(usual, remedies={**usual.remedies, **remedies})
+        if self.fields.are_candidates:
+            more = {} if "negatives" in chosen else dict(ranking.NUMBERED_NEGATIVES)
+            if targets_optional:
+                more[ranking.DOCUMENT] = self.column_names(ranking.DOCUMENT, ranking.USUAL_NAMES[ranking.DOCUMENT])
+            return dataclasses.replace(usual, optional={**usual.optional, **more})
         if chat := _indexed_chat(chosen):
             return dataclasses.replace(usual, optional={**usual.optional, _INDEXED_CHAT: (chat,)})
         if self._inputs.fields != ["inputs"] or "inputs" in chosen:
@@ -177,9 +226,14 @@ class TextToText(PairTask):
         layouts = [usual]
         if not (self.ignore_instruction or usual.wants("instruction") or usual.wants("context")):
             layouts.insert(0, self._instruction_layout(usual))
-        if self._targets.fields == ["targets"] and not chosen:
+        if not self.fields.has_usual_targets:  # The answers may be chats that begin with the inputs.
+            required = {field: names for field, names in usual.required.items() if field != "inputs"}
+            answers = {field: names for field, names in usual.optional.items() if field in self.fields.targets}
+            layouts.append(Columns(answers | required, usual.optional))
+        elif self._targets.fields == ["targets"] and chosen.keys() <= set(self.loss_fields.scalars):
+            scalars = {} if targets_optional else self.scalar_columns()
             optional = {field: names for field, names in usual.optional.items() if field != "targets"}
-            layouts.append(Columns({_CHAT: _CHAT_NAMES}, optional | {_SYSTEM: ("system",)}))
+            layouts.append(Columns({_CHAT: _CHAT_NAMES} | scalars, optional | {_SYSTEM: ("system",)}))
         # A column `input` is only part of the inputs where there is an instruction, so it comes after that layout.
         return dataclasses.replace(usual, required={**usual.required, "inputs": ("inputs",)}, layouts=layouts)
 
@@ -193,10 +247,40 @@ class TextToText(PairTask):
         return Columns({_INSTRUCTION: ("instruction",)} | required, optional | {_CONTEXT: ("input", "context")})
 
     def items(self, record: Record, targets_optional: bool) -> Sequence[Item]:
+        if self.fields.are_candidates:
+            return self._ranked(record, targets_optional)
         items: list[Item] = []
         for pair in self._pairs(record, targets_optional):
-            items += super().items(pair, targets_optional)
+            if self.fields.has_usual_targets:
+                items += super().items(pair, targets_optional)
+            else:
+                items.append(self._answered(pair, targets_optional))
         return items
+
+    def _ranked(self, record: Record, targets_optional: bool) -> Sequence[Item]:
+        query = {field: record[field] for field in self.input_fields()}
+        if all(map(is_blank, query.values())):
+            if targets_optional:
+                return [pair_item(record, "", None, {})]
+            raise damaged("the query is empty")
+        return self.ranked_items(
+            record, lambda text: self._inputs.fill(query | {ranking.DOCUMENT: text}), targets_optional
+        )
+
+    def _answered(self, record: Record, targets_optional: bool) -> Item:
+        """The inputs with each of the answers that the loss reads. Prediction reads none."""
+        given = {field: record[field] for field in self.fields.targets if field in record}
+        inputs, answers = chats.prompt_and_answers(record.get("inputs"), given)
+        if self._inputs.fields == ["inputs"]:
+            if inputs is None and "inputs" not in record:
+                raise BadRecord("there is no column 'inputs' or 'prompt'", "Set COLUMNS = {'inputs': 'its name'}")
+            record = {**record, "inputs": inputs}
+        is_empty = self._inputs.is_blank(record)
+        if targets_optional:
+            return pair_item(record, "" if is_empty else self._inputs.fill(record), None, {})
+        if is_empty:
+            raise damaged(self._inputs.emptiness)
+        return self.answered_item({**record, **answers}, self._inputs.fill(record))
 
     def _pairs(self, record: Record, targets_optional: bool) -> Sequence[Record]:
         """The record with the templates' fields, once for each of its examples."""
@@ -271,8 +355,8 @@ class TextToText(PairTask):
     def metrics(
         self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
     ) -> dict[str, float]:
-        if not self.metric_names:
-            return {}
+        if not self.needs_predictions:
+            return self.score_metrics(examples, scores)
         targets = references(self, examples, predictions)
         known = TEXT_METRICS | {"exact_match": functools.partial(exact_match, vocabulary=examples[0].vocabulary)}
         results: dict[str, float] = {}

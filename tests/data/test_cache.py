@@ -157,7 +157,7 @@ def test_the_estimate_of_the_disk_is_near_what_is_written(tmp_path):
     data = Dataset(SpanCorruption(path), "train", LENGTHS, cache_dir=str(tmp_path))
     data.tokenise(BYTES)
     written = sum(file.stat().st_size for file in tmp_path.rglob("*.arrow"))
-    estimate = data.tokenising_job(BYTES).estimate_cost(0).disk_bytes * path.stat().st_size
+    estimate = data.tokens(BYTES).job().estimate_cost(0).disk_bytes * path.stat().st_size
     assert estimate == pytest.approx(written, rel=0.2)
 
 

@@ -92,6 +92,6 @@ def test_a_prepared_folder_stands_in_for_files_with_no_header(files, columns, tm
 
     data = dataset(written(tmp_path / "data", files))
     output = written(tmp_path / "tokens", {})
-    write_shard(output, data.tokenising_job(BYTES), "data", data.task.recipe(), {"validation": data.records()}, (0, 1))
+    write_shard(output, data.tokens(BYTES).job(), "data", data.task.recipe(), {"validation": data.records()}, (0, 1))
     assert targets_of(run(dataset(output), 1)[0]) == GERMAN.splitlines()
     assert [(e.inputs_text, e.targets_text) for e in dataset(output, "validation").examples(BYTES)] == PAIRS

@@ -74,7 +74,7 @@ def write_here(source, output, shard=(0, 1), splits=()):
     """What the command does, in this process."""
     task = TextToText(source)
     output.mkdir(exist_ok=True)
-    job = Dataset(task, "train", LENGTHS).tokenising_job(BYTES)
+    job = Dataset(task, "train", LENGTHS).tokens(BYTES).job()
     copies = {split: Dataset(task, split).records() for split in splits}
     write_shard(output, job, source.name, task.recipe(), copies, shard)
 

@@ -90,7 +90,7 @@ def test_other_files_start_a_whole_epoch(caplog):
 def test_preparing_again_leaves_an_earlier_folder_as_it_is_unless_its_source_has_changed(tmp_path):
     def prepare():
         data = dataset(["text"])
-        write_shard(Path("prepared"), data.tokenising_job(BYTES), "text", data.task.recipe(), {}, (0, 2))
+        write_shard(Path("prepared"), data.tokens(BYTES).job(), "text", data.task.recipe(), {}, (0, 2))
 
     before = stamps_in(tmp_path)
     prepare()
@@ -107,7 +107,7 @@ def test_an_unfinished_earlier_folder_gets_one_message_from_training_and_from_pr
         dataset(["prepared"]).check(BYTES)
     data = dataset(["text"])
     with pytest.raises(UserError, match=message):
-        write_shard(Path("prepared"), data.tokenising_job(BYTES), "text", data.task.recipe(), {}, (1, 2))
+        write_shard(Path("prepared"), data.tokens(BYTES).job(), "text", data.task.recipe(), {}, (1, 2))
 
 
 @pytest.mark.parametrize("change", ["edited", "reordered"])

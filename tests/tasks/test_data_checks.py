@@ -13,8 +13,7 @@ from t5x_te.data.prepared import write_shard
 from t5x_te.data.tokenizer import vocabulary_from_name, with_tokens
 from t5x_te.data.vocabulary import SentencePieceVocabulary
 from t5x_te.errors import UserError
-from t5x_te.tasks import Mnli, SpanCorruption, Squad, TextToText
-from t5x_te.tasks import dataset as dataset_module
+from t5x_te.tasks import Mnli, SpanCorruption, Squad, TextToText, tokens
 from t5x_te.tasks.dataset import Dataset
 from tests.support.data import BYTES, read_jsonl, texts, write_jsonl
 
@@ -31,7 +30,7 @@ def public(request):
 @pytest.fixture
 def short_surveys(monkeypatch):
     """Only the first chunk of a file is surveyed, as of a large one."""
-    monkeypatch.setattr(dataset_module, "_MIB", 4096)
+    monkeypatch.setattr(tokens, "_MIB", 4096)
 
 
 def with_targets(tmp_path, targets, lengths=LENGTHS, labels=None, **settings):
@@ -51,7 +50,7 @@ def printed_tokens(message):
 
 def prepared(data, folder, vocabulary=T5):
     folder.mkdir()
-    write_shard(folder, data.tokenising_job(vocabulary), "data", data.task.recipe(), {}, (0, 1))
+    write_shard(folder, data.tokens(vocabulary).job(), "data", data.task.recipe(), {}, (0, 1))
     return dataclasses.replace(data, task=dataclasses.replace(data.task, data_path=folder))
 
 
@@ -140,7 +139,7 @@ def test_a_prepared_folder_holds_no_column_that_the_task_does_not_read(tmp_path)
     data = Dataset(TextToText(write_jsonl(tmp_path / "a.jsonl", [row])), lengths=LENGTHS)
     (tmp_path / "out").mkdir()
     copies = {"validation": data.records()}
-    write_shard(tmp_path / "out", data.tokenising_job(BYTES), "data", data.task.recipe(), copies, (0, 1))
+    write_shard(tmp_path / "out", data.tokens(BYTES).job(), "data", data.task.recipe(), copies, (0, 1))
     assert list(read_jsonl(tmp_path / "out/evaluation-0.jsonl.gz")[0]) == ["id", "inputs", "targets"]
     assert texts(TextToText(tmp_path / "out"), "validation") == [("a", "1.5")]
 

@@ -30,7 +30,7 @@ def test_a_resumed_run_reads_its_records_as_it_began(task, tmp_path):
 def test_a_prepared_folders_copy_agrees_with_its_tokens(task, tmp_path):
     folder = tmp_path / "tokens"
     folder.mkdir()
-    job = Dataset(task, "train", LENGTHS, earlier_rules=True).tokenising_job(BYTES)
+    job = Dataset(task, "train", LENGTHS, earlier_rules=True).tokens(BYTES).job()
     write_shard(folder, job, "data", task.recipe(), {"validation": Dataset(task).records()}, (0, 1))
     [path] = folder.glob("prepared-*.json")
     path.write_text(path.read_text().replace('"earlier_rules": false, ', ""))

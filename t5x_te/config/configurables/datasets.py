@@ -13,6 +13,7 @@ from t5x_te.data.tensorflow_setup import use_folders
 from t5x_te.errors import UserError
 from t5x_te.tasks import Mixture, Task, task_by_name
 from t5x_te.tasks.dataset import Dataset
+from t5x_te.tasks.mixture import map_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class DatasetConfig:
       mixture_or_task_name: A task, or the name of a built-in or a seqio one.
       split: None is the task's usual split for evaluation.
       validation_fraction: The fraction of `train_split` that is taken from it to be the usual split for evaluation.
+      weight_column: Given to every task.
       data_path ... seqio_cache_dirs: Where and how a task that is given by name finds its data.
       dataset_fields: Passed to `Dataset` as they are.
     """
@@ -44,6 +46,7 @@ class DatasetConfig:
     strict: bool = False
     validation_fraction: float | None = None
     train_split: str = "train"
+    weight_column: str | int | None = None
     data_path: Any = None
     columns: Mapping[str, str] | None = None
     skip_bad_rows: bool = False
@@ -53,6 +56,8 @@ class DatasetConfig:
 
     def dataset(self) -> Dataset:
         task = self._task()
+        if (column := self.weight_column) is not None:
+            task = map_tasks(lambda task: task.weighted_by(column), task)
         held_out = (
             bool(self.validation_fraction) and self.split in (None, "validation") and self.split != self.train_split
         )

@@ -83,14 +83,17 @@ def held_out_digest(run: TrainRun, vocabulary: Vocabulary) -> str:
 
 
 def _examples_in(batch: Batch, vocabulary: Vocabulary) -> Iterator[list[list[int]]]:
-    """The input and target ids of each."""
-    sides = []
-    for side, feature in (("encoder", "encoder_input_tokens"), ("decoder", "decoder_target_tokens")):
-        tokens = batch[feature]
-        sides.append((tokens, batch.get(f"{side}_segment_ids", tokens != vocabulary.pad_id)))
-    for sequence, target_segments in enumerate(sides[1][1]):
-        for segment in range(1, int(target_segments.max()) + 1):
-            yield [tokens[sequence][segments[sequence] == segment].tolist() for tokens, segments in sides]
+    """The ids of each segment of targets, after those of its inputs."""
+    inputs = batch["encoder_input_tokens"]
+    targets = batch["decoder_target_tokens"]
+    input_segments = batch.get("encoder_segment_ids", inputs != vocabulary.pad_id)
+    target_segments = batch.get("decoder_segment_ids", targets != vocabulary.pad_id)
+    attended = batch.get("decoder_memory_segment_ids", target_segments)
+    for sequence, segments in enumerate(target_segments):
+        for segment in range(1, int(segments.max()) + 1):
+            is_own = segments == segment
+            is_attended = input_segments[sequence] == attended[sequence][is_own][0]
+            yield [inputs[sequence][is_attended].tolist(), targets[sequence][is_own].tolist()]
 
 
 def _evaluated_tasks(run: TrainRun) -> set[str]:

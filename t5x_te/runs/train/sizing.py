@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from t5x_te.checkpoints.info import BatchShape
-from t5x_te.data.packing import FEATURES
+from t5x_te.data.packing import FEATURES, MAX_SEGMENTS
 from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.tasks.dataset import Dataset
 from t5x_te.tasks.task import PairTask
@@ -17,6 +17,7 @@ from t5x_te.tasks.task import PairTask
 logger = logging.getLogger(__name__)
 
 _LONGEST = 1024  # Attention's cost is quadratic, so a longer sequence is the user's decision.
+_LONGEST_CANDIDATES = 8192  # Of a query together.
 _T5_LENGTHS = {"inputs": 512, "targets": 128}
 _PACKED_INPUT_LENGTH = 512  # The most to which packing lengthens a sequence.
 _TARGET_ROOM = 1.25  # So that the inputs, which cost more, fill up first.
@@ -79,7 +80,7 @@ def fit_training_data(
     """
     if not (data.auto_lengths or data.auto_batch):
         return data
-    widest = _with_auto_lengths(data, dict.fromkeys(FEATURES, _LONGEST) if _has_pairs(data) else _T5_LENGTHS)
+    widest = _with_auto_lengths(data, _longest(data) if _has_pairs(data) else _T5_LENGTHS)
     stats = ExampleStats.of(widest, vocabulary, whole)
     fitted = _as_before(widest, earlier, stats, rules) if earlier else None
     if fitted is None and data.auto_batch:
@@ -129,6 +130,12 @@ def _has_pairs(data: Dataset) -> bool:
     return all(isinstance(part.only_task, PairTask) for part in data.subtasks())
 
 
+def _longest(data: Dataset) -> dict[str, int]:
+    if data.fields.are_candidates:
+        return {"inputs": _LONGEST_CANDIDATES, "targets": MAX_SEGMENTS + 1}
+    return {"inputs": _LONGEST, "targets": _LONGEST * len(data.fields.targets)}
+
+
 def _with_auto_lengths(data: Dataset, lengths: Mapping[str, int]) -> Dataset:
     chosen = {feature: lengths[feature] for feature in data.auto_lengths}
     return dataclasses.replace(data, lengths={**data.sequence_lengths(), **chosen}) if chosen else data
@@ -139,7 +146,7 @@ def _with_room(data: Dataset, least: Mapping[str, int], vocabulary: Vocabulary, 
         return data
     if not _has_pairs(data):
         return _with_auto_lengths(data, _T5_LENGTHS)
-    widest = _with_auto_lengths(data, dict.fromkeys(FEATURES, _LONGEST))
+    widest = _with_auto_lengths(data, _longest(data))
     longest = ExampleStats.of(widest, vocabulary, whole=False).longest
     return _with_auto_lengths(data, {name: max(least[name], rules.round_up(longest[name])) for name in FEATURES})
 
