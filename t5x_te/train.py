@@ -27,6 +27,7 @@ _SETTINGS = {
     "TARGET_TEMPLATE TEXT": "makes the targets from columns, as in '{summary}'",
     "VALIDATION_FRACTION F": "the part of the training data to hold out for evaluation",
     "WATCH_METRIC NAME": "keep the checkpoint that is best by this metric, such as loss",
+    "LOSS NAME": "also distillation, dpo or ranking",
     "LORA_RANK N": "above 0, train only LoRA adapters of this rank",
     "ENABLE_FP8": "multiply matrices in FP8",
 }

@@ -39,7 +39,7 @@ from t5x_te.runs.compile_cache import use_compilation_cache
 from t5x_te.runs.settings import ModelSettings
 from t5x_te.runs.train import remat
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import AdamW
 from t5x_te.training.state import shardings_of
 from t5x_te.training.step import Trainer
@@ -99,7 +99,7 @@ class Job:
         mesh = with_optimizer_shards(mesh, optimizer_shards(settings.mesh, mesh, architecture.emb_dim))
         lengths = dict(zip(("inputs", "targets"), self.recipe.lengths, strict=True))
         model, workload = build_model(settings, architecture, mesh, lengths, self.packed, training_sequences=self.rows)
-        objective = Objective(model, LossSettings(z_loss=1e-4), microbatches=1)
+        objective = Objective(model, CrossEntropy(z_loss=1e-4), microbatches=1)
         return Trainer(objective, AdamW(), mesh), workload
 
     def trainer(self) -> tuple[Trainer, Workload]:

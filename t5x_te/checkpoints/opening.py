@@ -13,7 +13,8 @@ from t5x_te.checkpoints import adapters, folders
 from t5x_te.checkpoints.buckets import fetch_by_alias, fetch_checkpoint, require_every_chunk
 from t5x_te.checkpoints.folders import checkpoint_folder, checkpoint_steps
 from t5x_te.checkpoints.hf import hub, peft
-from t5x_te.checkpoints.hf.reader import looks_like_hf, open_hf
+from t5x_te.checkpoints.hf.names import architecture_from_config
+from t5x_te.checkpoints.hf.reader import looks_like_hf, open_hf, read_config
 from t5x_te.checkpoints.hf_settings import kept_settings
 from t5x_te.checkpoints.matching import check_architecture, for_architecture, load_params, with_scaling
 from t5x_te.checkpoints.native import MANIFEST, looks_native, open_native
@@ -31,6 +32,7 @@ from t5x_te.checkpoints.t5x.reader import EXPORT_NOTE, looks_like_t5x, open_t5x
 from t5x_te.checkpoints.task_record import TASK_FILE, with_task
 from t5x_te.data import remote
 from t5x_te.errors import UserError
+from t5x_te.model.architecture import Architecture
 from t5x_te.parallel.processes import broadcast_json, is_main
 
 __all__ = [
@@ -159,6 +161,18 @@ def peek_hf_settings(path: str) -> dict[str, Any]:
             folder = checkpoint_folder(folder, _default_step(folder))
         return kept_settings(_stored_hf_settings(folder), path)
     return {}
+
+
+def peek_architecture(path: str) -> Architecture:
+    """A checkpoint's architecture. That of a Hugging Face model is what its config.json says, without its weights."""
+    folder = Path(path).expanduser()
+    if not folder.exists() and hub.is_hub_name(path):
+        folder = hub.download_settings(path)
+    if not (folder / "config.json").exists():
+        return open_checkpoint(path).architecture
+    config = read_config(folder, path)
+    is_tied = config.get("tie_word_embeddings", config["model_type"] == "t5")
+    return architecture_from_config(config, {}, config.get("scale_decoder_outputs", is_tied), has_decoder=True)
 
 
 def _stored_hf_settings(folder: Path) -> Any:

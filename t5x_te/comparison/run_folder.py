@@ -95,17 +95,22 @@ def curve(rows: list[Row], metric: str) -> dict[int, float]:
 
 
 def history(run: RunFolder) -> list[Row]:
-    """A row for each step: `loss` per token, `learning_rate`, `eval_loss`, and `eval_NAME` for the task's metrics.
+    """A row for each step: the mean `loss`, `learning_rate`, `eval_loss`, and `eval_NAME` for the task's metrics.
 
     With several tasks, the task's name and a slash come before the last two.
     """
-    curves = {"loss": curve(run.train, LOSS), "learning_rate": curve(run.train, "learning_rate/current")}
+    curves = {"loss": _mean_loss(run.train), "learning_rate": curve(run.train, "learning_rate/current")}
     tasks = list({**run.held_out, **run.task_metrics})
     for task in tasks:
-        own = {"loss": curve(run.held_out.get(task, []), LOSS)} | metric_curves(run.task_metrics.get(task, []))
+        own = {"loss": _mean_loss(run.held_out.get(task, []))} | metric_curves(run.task_metrics.get(task, []))
         curves |= {f"{task}/" * (len(tasks) > 1) + f"eval_{name}": values for name, values in own.items()}
     steps = sorted({step for values in curves.values() for step in values})
     return [{"step": step} | {name: by[step] for name, by in curves.items() if step in by} for step in steps]
+
+
+def _mean_loss(rows: list[Row]) -> dict[int, float]:
+    """Per token or, for a loss that has no such metric, per example."""
+    return curve(rows, LOSS) or curve(rows, "loss")
 
 
 def metric_curves(rows: list[Row]) -> dict[str, dict[int, float]]:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from t5x_te.config.statements import Config, Key, Reference
 from t5x_te.runs.settings import EvalRun, InferRun, TrainRun
+from t5x_te.training.losses import Distillation
 from t5x_te.training.optimizers import OptaxChain
 from t5x_te.training.schedules import NAMED, FactorSchedule
 
@@ -12,6 +13,8 @@ _SCHEDULER = "utils.create_learning_rate_scheduler"
 _FP8 = "te_helper.TransformerEngineConfig"
 _TRAIN = "train_script.train"
 _DATASET = "utils.DatasetConfig"
+_MODEL = "models.EncoderDecoderModel"
+_LOSS = "trainer.LossChoice"
 
 # The schedules and factors that read each argument of the scheduler.
 _READ_BY = {
@@ -41,7 +44,7 @@ class Inert(NamedTuple):
 def inert_arguments(config: Config, run: TrainRun | EvalRun | InferRun) -> list[Inert]:
     found = [*_of_the_model(config, run), *_of_decoding(config), *_of_the_data(config)]
     if isinstance(run, TrainRun):
-        found += [*_of_the_learning_rate(run), *_of_training(run)]
+        found += [*_of_the_learning_rate(run), *_of_training(run), *_of_the_loss(config, run)]
     return found
 
 
@@ -98,6 +101,23 @@ def _of_the_learning_rate(run: TrainRun) -> Iterator[Inert]:
                 wanted = readers[0] if readers[0] in NAMED else f"{factors} * {readers[0]}"
                 reason = f"SCHEDULE is {factors!r}, which does not use it. Set another, such as {wanted!r}"
                 yield Inert(_SCHEDULER, argument, reason, (0,) if argument == "warmup_steps" else ())
+
+
+def _of_the_loss(config: Config, run: TrainRun) -> Iterator[Inert]:
+    name = config.value_of(Key("", _LOSS, "loss")) or "cross_entropy"
+    for role, reader in (("teacher", "distillation"), ("reference", "dpo")):
+        if run.loss.compares_with != role:
+            yield Inert(_LOSS, f"{role}_checkpoint_path", f"this loss has no {role}. Set LOSS={reader!r}")
+    readers = {"distillation_weight": "distillation", "distillation_temperature": "distillation", "dpo_beta": "dpo"}
+    for argument, reader in readers.items():
+        if name != reader:
+            yield Inert(_LOSS, argument, f"it is for LOSS={reader!r}")
+    if name not in ("cross_entropy", "distillation"):
+        for argument in ("z_loss", "label_smoothing", "loss_normalizing_factor"):
+            yield Inert(_MODEL, argument, "it is for cross-entropy, which is no part of this LOSS", (0,))
+    elif isinstance(run.loss, Distillation) and run.loss.weight == 1:
+        for argument in ("z_loss", "label_smoothing"):
+            yield Inert(_MODEL, argument, "it is for cross-entropy, which DISTILLATION_WEIGHT=1 leaves out", (0,))
 
 
 def _of_training(run: TrainRun) -> Iterator[Inert]:

@@ -7,12 +7,15 @@ from typing import Any
 import gin
 
 from t5x_te.checkpoints.upgrade import kept_defaults
+from t5x_te.config.configurables.losses import LossChoice
 from t5x_te.config.statements import Config, Key
 from t5x_te.errors import require_number
+from t5x_te.training.losses import CrossEntropy
 
 _FINETUNING_RATE = 3e-4
 _LORA_RATE = 2e-3  # at this alpha
 _LORA_ALPHA = 32
+_REFERENCE_RATE_FACTOR = 0.1  # Such a loss is to adjust a model that is already trained.
 
 
 def apply_run_defaults(config: Config) -> dict[str, Any]:
@@ -30,9 +33,23 @@ def apply_run_defaults(config: Config) -> dict[str, Any]:
             restored.append(f"{name}={value!r}")
     if restored:
         config.notes.append(f"As when an earlier release began this run: {' '.join(restored)}")
+    has_reference = _has_reference(config)
     if config.macro_value("LEARNING_RATE") == "auto":
-        _rebind(config, "LEARNING_RATE", _learning_rate(config))
+        rate = _learning_rate(config) * (_REFERENCE_RATE_FACTOR if has_reference else 1)
+        _rebind(config, "LEARNING_RATE", float(f"{rate:.2g}"))
+    dropout = config.bindings.get(Key.macro("DROPOUT_RATE"))
+    if has_reference and dropout and dropout.shipped and not dropout.typed and dropout.value:
+        _rebind(config, "DROPOUT_RATE", 0.0)
+        config.notes.append("Dropout: off, as the loss would take its noise for a difference from the reference")
     return kept
+
+
+def _has_reference(config: Config) -> bool:
+    """Whether the loss measures how far the model has moved from a reference, as DPO does."""
+    if Key("", "trainer.LossChoice", "loss") not in config.bindings:
+        return False
+    choice: LossChoice = gin.get_configurable("trainer.LossChoice")()
+    return choice.build(CrossEntropy()).compares_with == "reference"
 
 
 def _learning_rate(config: Config) -> float:
@@ -41,7 +58,7 @@ def _learning_rate(config: Config) -> float:
         return _FINETUNING_RATE
     alpha = config.macro_value("LORA_ALPHA")
     require_number("LORA_ALPHA", alpha, minimum=1e-6)
-    return float(f"{_LORA_RATE * math.sqrt(_LORA_ALPHA / alpha):.2g}")
+    return _LORA_RATE * math.sqrt(_LORA_ALPHA / alpha)
 
 
 def _rebind(config: Config, macro: str, value: Any) -> None:

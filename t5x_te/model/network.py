@@ -125,6 +125,9 @@ class T5(T5Module):
         target_segments = _pad_length(target_segments, multiple)
         encoder_tokens = _pad_length(features["encoder_input_tokens"], multiple)
         decoder_tokens = _pad_length(features["decoder_input_tokens"], multiple)
+        attended_segments = target_segments
+        if "decoder_memory_segment_ids" in features:  # Several targets attend to the same inputs.
+            attended_segments = _pad_length(features["decoder_memory_segment_ids"], multiple)
 
         if self.architecture.separate_decoder_embedding:
             x = self.embed(encoder_tokens)
@@ -134,7 +137,7 @@ class T5(T5Module):
             x, y = jnp.split(self.embed(tokens), [encoder_tokens.shape[1]], axis=1)
         encoded = self.encoder(x, Mask(input_segments, input_segments, packed=packed), order)
         self_mask = Mask(target_segments, target_segments, causal=True, packed=packed)
-        memory_mask = Mask(target_segments, input_segments, packed=packed)
+        memory_mask = Mask(attended_segments, input_segments, packed=packed)
         return self.decoder(y, self_mask, encoded, memory_mask, order)[:, :target_length]
 
     def loss_operands(self, features: Features) -> tuple[jax.Array, jax.Array]:

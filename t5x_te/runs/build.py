@@ -83,7 +83,7 @@ def verified(model: Model, mesh: Mesh, workload: Workload) -> Model:
     return dataclasses.replace(model, backend=backend)
 
 
-def check_mesh_divides(arch: Architecture, sizes: Mapping[str, int]) -> None:
+def check_mesh_divides(arch: Architecture, sizes: Mapping[str, int], owner: str = "model") -> None:
     for setting, axis, names in (
         ("TP_SIZE", "model", ("num_heads", "mlp_dim", "vocab_size")),
         ("FSDP_SIZE", "fsdp", ("emb_dim",)),
@@ -91,7 +91,7 @@ def check_mesh_divides(arch: Architecture, sizes: Mapping[str, int]) -> None:
         for name in names:
             if getattr(arch, name) % sizes[axis]:
                 raise UserError(
-                    f"{setting} is {sizes[axis]}, which does not divide the model's {name} of "
+                    f"{setting} is {sizes[axis]}, which does not divide the {owner}'s {name} of "
                     f"{getattr(arch, name)}. Choose a {setting} that does."
                 )
 

@@ -31,7 +31,7 @@ from t5x_te.parallel.mesh import MeshSettings, axis_sizes, make_mesh, optimizer_
 from t5x_te.parallel.processes import gather_json, process_count
 from t5x_te.parallel.xla_flags import unsupported_jax_reason
 from t5x_te.training.gradients import Gradients, Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import OptaxChain
 from t5x_te.training.step import Trainer
 
@@ -201,7 +201,7 @@ def _check_sharded(settings: BackendSettings, mesh: Mesh, reference: Callable[[]
 
 def _two_steps(settings: BackendSettings, mesh: Mesh) -> _Steps:
     """Of the program that training runs, on the same batch whatever the mesh. The second uses the first's scales."""
-    objective = Objective(_model(settings, mesh, "auto"), LossSettings(z_loss=1e-4))
+    objective = Objective(_model(settings, mesh, "auto"), CrossEntropy(z_loss=1e-4))
     trainer = Trainer(objective, _KEEP_GRADIENT, mesh)
     by_rows, whole = sharding(mesh, "batch"), sharding(mesh)
     rows = _batch(_ROWS_PER_DEVICE * jax.device_count())
@@ -231,7 +231,7 @@ def _workload(dtype: str, lengths: tuple[int, int] = _LENGTHS, dropout_rate: flo
 
 def _gradients(model: Model, mesh: Mesh) -> Gradients:
     """Delayed scaling takes a first pass to find its scales."""
-    gradients = jax.jit(Objective(model, LossSettings(z_loss=1e-4)).gradients)
+    gradients = jax.jit(Objective(model, CrossEntropy(z_loss=1e-4)).gradients)
     with jax.set_mesh(mesh):
         result = jax.device_get(gradients(_parameters(), model.initial_fp8(), _batch(), None))
         return jax.device_get(gradients(_parameters(), result.fp8, _batch(), None)) if result.fp8 else result

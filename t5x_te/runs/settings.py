@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from t5x_te.backends.settings import BackendSettings
+from t5x_te.checkpoints.layers import LayerChoice
 from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.decoding.settings import DecodeSettings
 from t5x_te.errors import UserError, require_choice, require_count, require_number
@@ -17,7 +18,7 @@ from t5x_te.parallel.mesh import MeshSettings
 from t5x_te.reporting.trackers.base import Tracker
 from t5x_te.reporting.trackers.tensorboard import TensorBoard
 from t5x_te.training.freezing import Tuning
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy, Loss
 from t5x_te.training.optimizers import AdamW, Optimizer
 from t5x_te.training.schedules import FactorSchedule, Schedule
 
@@ -163,6 +164,8 @@ class TrainRun:
       relative_steps: Steps to take from the run's start; with `total_steps`, the earlier end holds.
       schedule_is_typed: The user chose it, and not in a file for T5X. One that cannot be meant is then refused.
       epochs: Ends the run in place of those two.
+      reference_checkpoint: The teacher or reference that the loss compares with. None is the initial checkpoint.
+      initial_layers: Which of the initial checkpoint's layers the model has. None is all.
       held_out_data: For the held-out loss, over at most `eval_steps` batches (None for all).
       metrics_data: For task metrics, on `eval_num_examples` examples (None for all).
       typed_evaluation: Which of EVAL_PERIOD and EVAL_SPLIT the user has set, and not in a file for T5X.
@@ -170,7 +173,7 @@ class TrainRun:
       loss_spike_factor: Sets the threshold of `SpikeDetector`; None never looks for spikes.
       restore_training_state: Take the initial checkpoint's step, optimizer state and FP8 scales with its weights.
       reset_state_after: After this step the weights stay, and the optimizer and the FP8 scales are reset.
-      resume_with_changes: Go on in `model_dir` although the data, the task or the initial checkpoint differ.
+      resume_with_changes: Go on in `model_dir` although the data, the task, the loss or a checkpoint given differ.
       fallback_to_scratch: Start from fresh weights if `initial_checkpoint` holds no checkpoint.
       save: None writes no checkpoints.
       seed: None draws one, which the run's checkpoints then keep.
@@ -192,7 +195,8 @@ class TrainRun:
     optimizer: Optimizer = dataclasses.field(default_factory=AdamW)
     schedule: Schedule = dataclasses.field(default_factory=lambda: FactorSchedule("constant", 1e-4))
     schedule_is_typed: bool = False
-    loss: LossSettings = dataclasses.field(default_factory=LossSettings)
+    loss: Loss = dataclasses.field(default_factory=CrossEntropy)
+    reference_checkpoint: str | None = None
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
     num_microbatches: int | None = None
     held_out_data: Dataset | None = None
@@ -207,6 +211,7 @@ class TrainRun:
     on_loss_spike: str = "roll_back"
     loss_spike_factor: float | None = 2.0
     initial_checkpoint: str | None = None
+    initial_layers: LayerChoice | None = None
     restore_training_state: bool = True
     reset_state_after: int | None = None
     resume_with_changes: bool = False
@@ -250,6 +255,22 @@ class TrainRun:
         steps = self.profile_steps
         if steps is not None and not (isinstance(steps, tuple | list) and len(steps) == 2 and steps[0] <= steps[1]):
             raise UserError(f"PROFILE_STEPS is {steps!r}; give the first and last step, such as (10, 12).")
+        if self.loss.compares_with == "teacher" and not self.reference_checkpoint:
+            raise UserError(
+                "The loss needs a teacher. Set TEACHER_CHECKPOINT_PATH to a model with the same vocabulary."
+            )
+        if self.initial_layers is not None and not self.initial_checkpoint:
+            raise UserError("INITIAL_LAYERS chooses layers of INITIAL_CHECKPOINT_PATH, which is not set. Set it.")
+        if self.initial_layers is not None and self.tuning.lora_rank:
+            raise UserError(
+                "An adapter belongs to a stored model, and INITIAL_LAYERS makes a new one. Set LORA_RANK=0, or train "
+                "the adapter on the result of such a run."
+            )
+
+    @property
+    def reference_macro(self) -> str:
+        """The macro that `reference_checkpoint` comes from."""
+        return f"{self.loss.compares_with}_checkpoint_path".upper()
 
     @property
     def evaluates(self) -> bool:

@@ -1,6 +1,7 @@
 """The loss and gradients of a batch, over microbatches and a mesh."""
 
 import dataclasses
+import operator
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,16 +10,20 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from t5x_te.errors import UserError
 from t5x_te.model import layout
+from t5x_te.model.flops import Flops, step_flops, training_flops
 from t5x_te.model.model import Model
 from t5x_te.model.network import T5, Features
 from t5x_te.model.parameters import Tree, flatten, unflatten
 from t5x_te.parallel.mesh import DATA_AXES, constrain, data_shards
-from t5x_te.training.loss import LossSettings, LossSums, projected_loss, weights_and_divisor
+from t5x_te.training.losses import Loss, LossBatch, Outputs, Sums
+
+_WEIGHTS = "term_weights"  # The loss's weights travel with a batch's features, to be split as they are.
 
 
 class Gradients(NamedTuple):
-    sums: LossSums
+    sums: Sums
     grads: Tree
     fp8: Tree  # the next FP8 state
 
@@ -28,38 +33,64 @@ class _Weights(NamedTuple):
 
     trained: Tree
     frozen: Tree
+    reference: Tree
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A model's loss on whole batches. Its methods are for use under `jit`, with the mesh set."""
+    """A model's loss on whole batches. Its methods are for use under `jit`, with the mesh set.
+
+    Attributes:
+      reference: The frozen model that the loss compares with. The methods take its `reference_weights`.
+    """
 
     model: Model
-    loss: LossSettings
+    loss: Loss
     microbatches: int = 1
+    reference: Model | None = None
 
-    def sums(self, weights: Tree, fp8: Tree, batch: Features) -> LossSums:
+    def sums(self, weights: Tree, fp8: Tree, batch: Features, reference: Tree | None = None) -> Sums:
         """The summed loss of a batch, without dropout and not normalised."""
+
+        def of_microbatch(features: Features) -> Sums:
+            return self._loss(weights, fp8, features, None, self._reference_outputs(reference or {}, features))
+
         batch, _ = self._with_loss_weights(batch)
-        microbatches = self._split(batch)
-        sums = jax.lax.map(lambda microbatch: self._loss(weights, fp8, microbatch, None), microbatches)
-        return jax.tree.map(jnp.sum, sums)
+        return jax.tree.map(jnp.sum, jax.lax.map(of_microbatch, self._split(batch)))
 
     def gradients(
-        self, params: Tree, fp8: Tree, batch: Features, key: jax.Array | None, frozen: Tree | None = None
+        self,
+        params: Tree,
+        fp8: Tree,
+        batch: Features,
+        key: jax.Array | None,
+        frozen: Tree | None = None,
+        reference: Tree | None = None,
     ) -> Gradients:
         """The gradient of the normalised loss as a tree like `params`, with the summed loss and the next FP8 state."""
         batch, divisor = self._with_loss_weights(batch)
         reduce_once = self.microbatches > 1 and _data_shards() > 1 and self.model.backend.runs_per_shard
         accumulate = self._accumulate_per_shard if reduce_once else self._accumulate
-        result = accumulate(_Weights(self.model.weights(params), frozen or {}), fp8, batch, key)
+        result = accumulate(_Weights(self.model.weights(params), frozen or {}, reference or {}), fp8, batch, key)
         (grads,) = jax.linear_transpose(self.model.arrange, params)(_as_float32(result.grads))
         # Dividing last keeps FP8 gradients at one scale whatever the batch, and makes microbatches add up exactly.
         return result._replace(grads=jax.tree.map(lambda grad: grad / divisor, grads))
 
+    def flops(self, input_length: int, target_length: int) -> Flops:
+        """What one sequence of a training step needs, the reference's forward pass included."""
+        own = step_flops(self.model, input_length, target_length)
+        dense, attention, logits = map(operator.add, own, self.reference_flops(input_length, target_length))
+        return Flops(dense, attention, 0 if self.loss.fields.are_candidates else logits)
+
+    def reference_flops(self, input_length: int, target_length: int) -> Flops:
+        if self.reference is None:
+            return Flops(0, 0, 0)
+        both_passes = training_flops(self.reference.architecture, input_length, target_length)
+        return Flops(*(count // 3 for count in both_passes))
+
     def _with_loss_weights(self, batch: Features) -> tuple[Features, jax.Array]:
-        weights, divisor = weights_and_divisor(self.loss, batch)
-        return {**batch, "decoder_loss_weights": weights}, divisor
+        weights = self.loss.weights(batch)
+        return {**batch, _WEIGHTS: weights}, self.loss.divisor(weights)
 
     def _split(self, batch: Features) -> Features:
         """The batch with a leading axis of microbatches.
@@ -71,16 +102,29 @@ class Objective:
             for name, x in batch.items()
         }
 
-    def _loss(self, weights: Tree, fp8: Tree, batch: Features, key: jax.Array | None) -> LossSums:
-        hidden, kernel = self.model.apply(weights, fp8, T5.loss_operands, batch, dropout_key=key)
+    def _loss_batch(self, features: Features) -> LossBatch:
+        return LossBatch(features, self.loss.fields, self.loss.per_token, features[_WEIGHTS])
+
+    def _reference_outputs(self, weights: Tree, features: Features) -> Outputs | None:
+        if self.reference is None:
+            return None
+        with jax.named_scope("reference"):
+            hidden, kernel = self.reference.apply(weights, {}, lambda t5: (t5(features), t5.output_kernel()))
+        return Outputs(self._loss_batch(features), hidden, kernel)
+
+    def _loss(
+        self, weights: Tree, fp8: Tree, features: Features, key: jax.Array | None, reference: Outputs | None
+    ) -> Sums:
+        hidden, kernel = self.model.apply(weights, fp8, T5.loss_operands, features, dropout_key=key)
+        batch = self._loss_batch(features)
         with jax.named_scope("loss"), self.model.tracing():
-            return projected_loss(
-                self.loss, hidden, kernel, batch["decoder_target_tokens"], batch["decoder_loss_weights"]
-            )
+            return _checked(self.loss, self.loss.sums(batch, Outputs(batch, hidden, kernel), reference))
 
     def _differentiate(self, weights: _Weights, fp8: Tree, batch: Features, key: jax.Array | None) -> Gradients:
-        def loss(trained: Tree, fp8: Tree) -> tuple[jax.Array, LossSums]:
-            sums = self._loss(layout.add(trained, weights.frozen), fp8, batch, key)
+        reference = self._reference_outputs(weights.reference, batch)
+
+        def loss(trained: Tree, fp8: Tree) -> tuple[jax.Array, Sums]:
+            sums = self._loss(layout.add(trained, weights.frozen), fp8, batch, key, reference)
             return sums.loss, sums
 
         backend = self.model.backend
@@ -105,7 +149,7 @@ class Objective:
             return Gradients(sums, grads, _map_fp8(jnp.minimum, jnp.maximum, total.fp8, result.fp8)), None
 
         initial = Gradients(
-            LossSums(*jnp.zeros(3)),
+            Sums(jnp.zeros(()), {name: jnp.zeros(()) for name in self.loss.metrics}),
             self.model.as_stored(jax.tree.map(lambda weight: jnp.zeros(weight.shape), weights.trained)),
             _map_fp8(lambda scale: jnp.full_like(scale, jnp.inf), jnp.zeros_like, fp8),
         )
@@ -132,6 +176,19 @@ class Objective:
         sums, grads = jax.tree.map(lambda x: jax.lax.reduce_sum(x, (0,)), (shards.sums, shards.grads))
         next_fp8 = _map_fp8(lambda x: x.min(0), lambda x: x.max(0), shards.fp8)
         return Gradients(sums, self.model.as_stored(grads), next_fp8)
+
+
+def _checked(loss: Loss, sums: Sums) -> Sums:
+    """The sums in float32. A user's own loss may have returned something else."""
+    name = type(loss).__name__
+    if not isinstance(sums, Sums) or any(jnp.ndim(value) for value in jax.tree.leaves(sums)):
+        raise UserError(f"{name}.sums must return Sums(loss, metrics) of single numbers, such as `batch.total` gives.")
+    if sums.metrics.keys() != set(loss.metrics):
+        raise UserError(
+            f"{name}.sums returns the metrics {sorted(sums.metrics)}, but {name}.metrics is {loss.metrics!r}. "
+            "Make them the same."
+        )
+    return jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), sums)
 
 
 def _map_fp8(on_scales: Callable[..., Any], on_histories: Callable[..., Any], *states: Tree) -> Tree:

@@ -6,24 +6,21 @@ import jax
 import jax.numpy as jnp
 
 from t5x_te.model.network import Features, segments
-from t5x_te.training.loss import LossSettings, LossSums, weights_and_divisor
+from t5x_te.training.losses import Loss, Sums
 
 Totals = dict[str, jax.Array]
 
 
-def batch_totals(settings: LossSettings, batch: Features, sums: LossSums, pad_id: int) -> Totals:
-    weights, divisor = weights_and_divisor(settings, batch)
+def batch_totals(loss: Loss, batch: Features, sums: Sums, pad_id: int) -> Totals:
+    weights = loss.weights(batch)
     inputs = segments(batch, "encoder", pad_id)
     targets = segments(batch, "decoder", pad_id)
     totals = {
-        "loss": sums.loss / divisor,
-        "z_loss": sums.z_loss / divisor,
+        **loss.totals(sums, weights),
+        "loss": sums.loss / loss.divisor(weights),
         "summed_loss": sums.loss,
-        "summed_z_loss": sums.z_loss,
-        "correct": sums.correct,
         "weight": weights.sum(),
-        "weighted_tokens": (weights > 0).sum(),
-        "examples": targets.max(axis=1).sum(),
+        "examples": batch.get("decoder_example_ids", targets).max(axis=1).sum(),
         "input_tokens": (inputs > 0).sum(),
         "target_tokens": (targets > 0).sum(),
         "steps": 1,
@@ -37,25 +34,16 @@ def add_totals(total: Mapping[str, float], step: Mapping[str, float]) -> dict[st
     return {name: total.get(name, 0.0) + float(value) for name, value in step.items()}
 
 
-def summarise(total: Mapping[str, float]) -> dict[str, float]:
-    """Metrics over some steps, under T5X's names. Those per token are of the loss before it is normalised."""
+def summarise(loss: Loss, total: Mapping[str, float]) -> dict[str, float]:
+    """Metrics over some steps: the loss's own, and those of any run, under T5X's names."""
     count = total["steps"]
-    weight = total["weight"] or 1.0
     slots = total["target_slots"]
     metrics = {
-        "loss": total["loss"] / count,
-        "z_loss": total["z_loss"] / count,
-        "cross_ent_loss": (total["loss"] - total["z_loss"]) / count,
-        "accuracy": total["correct"] / weight,
-        "loss_per_nonpadding_target_token": total["summed_loss"] / weight,
-        "loss_per_all_target_tokens": total["summed_loss"] / slots,
-        "z_loss_per_all_target_tokens": total["summed_z_loss"] / slots,
-        "cross_ent_loss_per_all_target_tokens": (total["summed_loss"] - total["summed_z_loss"]) / slots,
+        **loss.summarise(total),
         "effective_batch_size/encoder": total["examples"] / count,
         "effective_batch_size/decoder": total["examples"] / count,
         "non_padding_fraction/encoder": total["input_tokens"] / total["input_slots"],
         "non_padding_fraction/decoder": total["target_tokens"] / slots,
-        "non_padding_fraction/loss_weights": total["weighted_tokens"] / slots,
         "non_padding_fraction/overall": (total["input_tokens"] + total["target_tokens"])
         / (total["input_slots"] + slots),
     }

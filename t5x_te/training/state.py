@@ -16,10 +16,11 @@ from t5x_te.model.parameters import Tree, flatten, unflatten
 from t5x_te.parallel.mesh import sharding
 from t5x_te.training.freezing import abstract_frozen
 from t5x_te.training.optimizers import Optimizer
+from t5x_te.training.reference import abstract_reference
 
 
 class TrainState(struct.PyTreeNode):
-    """FP8 scales and frozen weights are fields of their own, so the optimizer never sees them."""
+    """FP8 scales, frozen weights and the reference are fields of their own, so the optimizer never sees them."""
 
     step: Any
     seed: Any
@@ -27,9 +28,10 @@ class TrainState(struct.PyTreeNode):
     optimizer: optax.OptState
     fp8: Tree
     frozen: Tree = struct.field(default_factory=dict)  # arranged; see `training.freezing`
+    reference: Tree = struct.field(default_factory=dict)  # see `training.reference`
 
 
-def abstract_state(model: Model, optimizer: Optimizer, mesh: Mesh) -> TrainState:
+def abstract_state(model: Model, optimizer: Optimizer, mesh: Mesh, reference: Model | None = None) -> TrainState:
     """The state's shapes, dtypes and shardings, with nothing allocated."""
     shardings = flatten(model.param_shardings(mesh))
     params = {
@@ -56,6 +58,7 @@ def abstract_state(model: Model, optimizer: Optimizer, mesh: Mesh) -> TrainState
         optimizer=jax.tree.map_with_path(like_its_parameter, slots),
         fp8=jax.tree.map(replicated, fp8),
         frozen=abstract_frozen(model, mesh),
+        reference=abstract_reference(reference, mesh),
     )
 
 
@@ -64,7 +67,7 @@ def shardings_of(abstract: Any) -> Any:
 
 
 def named_tensors(state: TrainState) -> dict[str, Any]:
-    """`params/...`, `optimizer/...` and `fp8/...`, as checkpoints store them. Frozen weights are left out."""
+    """`params/...`, `optimizer/...` and `fp8/...`, as checkpoints store them. Nothing frozen is among them."""
     return {**flatten({"params": state.params, "fp8": state.fp8}), **named_slots(state.optimizer)}
 
 

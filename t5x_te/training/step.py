@@ -13,6 +13,8 @@ import optax
 from jax.sharding import Mesh
 
 from t5x_te.backends.devices import on_gpu
+from t5x_te.data.fields import Fields
+from t5x_te.data.packing import build_batch
 from t5x_te.model.model import Model, fresh_fp8
 from t5x_te.model.network import Features
 from t5x_te.model.parameters import Tree
@@ -21,6 +23,7 @@ from t5x_te.parallel.xla_flags import step_options
 from t5x_te.training.gradients import Objective
 from t5x_te.training.metrics import Totals, batch_totals
 from t5x_te.training.optimizers import Optimizer
+from t5x_te.training.reference import laid_out_like, reference_weights
 from t5x_te.training.state import TrainState, abstract_state, shardings_of
 
 TrainStep = Callable[[TrainState, Features, np.float32], tuple[TrainState, Totals]]
@@ -36,10 +39,14 @@ class Trainer:
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
-        return abstract_state(self.objective.model, self.optimizer, self.mesh)
+        return abstract_state(self.objective.model, self.optimizer, self.mesh, self.objective.reference)
 
-    def with_model(self, model: Model) -> "Trainer":
-        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, model=model))
+    def with_model(self, model: Model, reference: Model | None = None) -> "Trainer":
+        """The trainer of this model, which keeps its reference unless it is given another."""
+        reference = reference or self.objective.reference
+        reference = reference and laid_out_like(reference, model)
+        objective = dataclasses.replace(self.objective, model=model, reference=reference)
+        return dataclasses.replace(self, objective=objective)
 
     def new_state(
         self,
@@ -49,24 +56,26 @@ class Trainer:
         slots: optax.OptState | None = None,
         fp8: Tree | None = None,
         frozen: Tree | None = None,
+        reference: Tree | None = None,
     ) -> TrainState:
         """A state for these weights, with a fresh optimizer and fresh FP8 scales unless they are given."""
         shardings = shardings_of(self.abstract_state)
         if slots is None:
             slots = jax.jit(self.optimizer.transformation(1.0).init, out_shardings=shardings.optimizer)(params)
         fp8 = fp8 or fresh_fp8(self.abstract_state.fp8)
-        state = TrainState(np.int32(step), np.uint32(seed), params, slots, fp8, frozen or {})
+        state = TrainState(np.int32(step), np.uint32(seed), params, slots, fp8, frozen or {}, reference or {})
         return jax.tree.map(_place, state, shardings)
 
-    def abstract_batch(self, sequences: int, input_length: int, target_length: int, packed: bool) -> Features:
-        names = ["encoder_input_tokens", "decoder_input_tokens", "decoder_target_tokens", "decoder_loss_weights"]
-        if packed:
-            names += [f"{side}_{kind}" for side in ("encoder", "decoder") for kind in ("segment_ids", "positions")]
+    def abstract_batch(
+        self, sequences: int, input_length: int, target_length: int, packed: bool, fields: Fields | None = None
+    ) -> Features:
+        """`fields` are the data's, which may add a weight to those of the loss."""
+        lengths = {"inputs": input_length, "targets": target_length}
+        empty = build_batch([], lengths, packed, batch_size=1, fields=fields or self.objective.loss.fields)
         by_sequence = sharding(self.mesh, "batch")
         batch: dict[str, Any] = {}
-        for name in names:
-            length = input_length if name.startswith("encoder") else target_length
-            batch[name] = jax.ShapeDtypeStruct((sequences, length), jnp.int32, sharding=by_sequence)
+        for name, x in empty.items():
+            batch[name] = jax.ShapeDtypeStruct((sequences, *x.shape[1:]), x.dtype, sharding=by_sequence)
         return batch
 
     def trace(self, batch: Features) -> jax.stages.Traced:
@@ -97,7 +106,10 @@ class Trainer:
 
     def _step(self, state: TrainState, batch: Features, learning_rate: jax.Array) -> tuple[TrainState, Totals]:
         dropout_key = jax.random.fold_in(jax.random.key(state.seed), state.step)
-        sums, grads, fp8 = self.objective.gradients(state.params, state.fp8, batch, dropout_key, state.frozen)
+        reference = reference_weights(self.objective.reference, state.reference, state.frozen)
+        sums, grads, fp8 = self.objective.gradients(
+            state.params, state.fp8, batch, dropout_key, state.frozen, reference
+        )
         totals = batch_totals(self.objective.loss, batch, sums, self.objective.model.architecture.pad_id)
         with jax.named_scope("optimizer"):
             totals["gradient_norm"] = optax.tree.norm(grads)

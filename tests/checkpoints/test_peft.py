@@ -17,7 +17,7 @@ from t5x_te.errors import UserError
 from t5x_te.model.lora import adaptable
 from t5x_te.model.parameters import flatten, unflatten
 from t5x_te.training.freezing import Tuning
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from tests.support.backends import relative_error, tiny_params
 from tests.support.checkpoints import save_weights
 from tests.support.lora import lively_factors, tuned_gradients
@@ -88,7 +88,7 @@ def assert_same_gradients(path, peer):
     model = make_model(architecture=architecture, scan_layers=True)
     model = dataclasses.replace(model, lora=checkpoint.lora, frozen=frozenset(model.specs))
     params = unflatten({name: tensor.read() for name, tensor in checkpoint.params.items()})
-    ours = flatten(tuned_gradients(model, ROW, params=params, loss=LossSettings()).grads)
+    ours = flatten(tuned_gradients(model, ROW, params=params, loss=CrossEntropy()).grads)
     theirs = {name: weight.grad.numpy() for name, weight in peer.named_parameters() if weight.requires_grad}
     assert len(ours) == len(theirs)
     for adapter in checkpoint.lora:

@@ -18,7 +18,7 @@ from t5x_te.errors import UserError
 from t5x_te.model.architecture import T5_1_1
 from t5x_te.parallel.mesh import MeshSettings
 from t5x_te.runs.settings import MetricWatch, SaveSettings
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import Adafactor
 from tests.support.configs import gin_flags, load, tiny_pretraining
 
@@ -92,7 +92,7 @@ def test_fine_tuning_has_t5xs_defaults(caplog):
     run = fine_tuning()
     assert run.model.architecture == T5_1_1["small"]
     assert (run.model.options.dtype, run.model.options.dropout_rate) == ("bfloat16", 0.1)
-    assert (run.optimizer, run.loss) == (Adafactor(), LossSettings(1e-4, 0.0, 233472))
+    assert (run.optimizer, run.loss) == (Adafactor(), CrossEntropy(1e-4, 0.0, 233472))
     assert run.schedule(1_000_001) == pytest.approx(1e-3)
     assert run.model.decoding == DecodeSettings("beam", num_beams=1, alpha=0.6)
     assert (run.total_steps, run.seed, run.save) == (1_020_000, None, SaveSettings(period=5000))

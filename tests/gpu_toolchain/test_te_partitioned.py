@@ -15,7 +15,7 @@ import pytest
 from t5x_te.decoding.settings import DecodeSettings
 from t5x_te.parallel.mesh import put_batch
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import OptaxChain
 from t5x_te.training.step import Trainer
 from tests.support.backends import assert_trees_close
@@ -45,7 +45,7 @@ def _kernels():
 
 def trainer_on(shape, backend="te_fp8", microbatches=1, architecture=SHALLOW, **settings):
     mesh = mesh_of(*shape)
-    objective = Objective(make_model(backend, architecture, mesh, settings), LossSettings(), microbatches)
+    objective = Objective(make_model(backend, architecture, mesh, settings), CrossEntropy(), microbatches)
     return Trainer(objective, KEEP_GRADIENT, mesh)
 
 

@@ -6,7 +6,7 @@ import pytest
 from t5x_te.checkpoints.opening import load_params, open_checkpoint
 from t5x_te.model.parameters import flatten
 from t5x_te.model.relative_bias import relative_buckets
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from tests.support.backends import gradients_of, relative_error
 from tests.support.tiny import features_of, make_model, mesh_of
 
@@ -47,7 +47,7 @@ def test_loss_and_every_gradient(name):
     examples = [[[*checkpoint.vocabulary.encode(text), 1] for text in pair] for pair in PAIRS]
     model = make_model(architecture=checkpoint.architecture, scan_layers=True)
     params = load_params(checkpoint, checkpoint.architecture, model.param_shardings(mesh_of()))
-    ours = gradients_of(model, features_of([examples], 64, 16), params, loss=LossSettings())
+    ours = gradients_of(model, features_of([examples], 64, 16), params, loss=CrossEntropy())
 
     peer = transformers.T5ForConditionalGeneration.from_pretrained(name, dtype=torch.float32).eval()
     loss = sum(peer(torch.tensor([x]), labels=torch.tensor([y])).loss * len(y) for x, y in examples)

@@ -10,16 +10,16 @@ from t5x_te.decoding.beam import BeamSearch
 from t5x_te.decoding.weights import weights_from_params
 from t5x_te.model.parameters import initial_parameters
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from tests.support.tiny import TINY, features_of, make_model, mesh_of, random_examples
 
 
 def training(model, params, batch):
-    return Objective(model, LossSettings(), microbatches=2).gradients(params, {}, batch, None)
+    return Objective(model, CrossEntropy(), microbatches=2).gradients(params, {}, batch, None)
 
 
 def held_out_loss(model, params, batch):
-    return Objective(model, LossSettings()).sums(model.weights(params), {}, batch)
+    return Objective(model, CrossEntropy()).sums(model.weights(params), {}, batch)
 
 
 def prediction(model, params, batch):

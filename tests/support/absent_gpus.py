@@ -9,7 +9,7 @@ from t5x_te.model.options import ModelOptions
 from t5x_te.parallel.mesh import MeshSettings, make_mesh, with_optimizer_shards
 from t5x_te.planning.gpus import compile_only_devices
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import AdamW
 from t5x_te.training.step import Trainer
 
@@ -32,4 +32,4 @@ def gpu_trainer(mesh, packed=False, microbatches=1, dropout_rate=0.0, tuned=Fals
     matmuls = Matmuls(1, LENGTHS, MODEST.emb_dim, MODEST.joined_kv, MODEST.mlp_dim, (), 0.0) if tuned else None
     workload = Workload(MODEST.num_heads, MODEST.head_dim, options.dtype, LENGTHS, packed, True, matmuls)
     model = Model(MODEST, options, select_backend(BackendSettings(amax_history_len=16, **backend), mesh, workload))
-    return Trainer(Objective(model, LossSettings(), microbatches), AdamW(), mesh)
+    return Trainer(Objective(model, CrossEntropy(), microbatches), AdamW(), mesh)

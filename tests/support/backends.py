@@ -9,7 +9,7 @@ import pytest
 from t5x_te.model.parameters import flatten, initial_parameters
 from t5x_te.parallel.mesh import put_batch
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from tests.support.tiny import TINY, mesh_of
 
 
@@ -38,7 +38,7 @@ def gradients_of(model, features, params=None, fp8=None, mesh=None, microbatches
     batch = put_batch(mesh, features)
     with jax.set_mesh(mesh):
         fp8 = model.initial_fp8() if fp8 is None else jax.device_get(fp8)
-        return _program(Objective(model, loss or LossSettings(z_loss=1e-4), microbatches))(params, fp8, batch, key)
+        return _program(Objective(model, loss or CrossEntropy(z_loss=1e-4), microbatches))(params, fp8, batch, key)
 
 
 def relative_error(actual, expected):

@@ -8,7 +8,7 @@ from t5x_te.model.parameters import flatten, unflatten
 from t5x_te.parallel.mesh import put_batch
 from t5x_te.training.freezing import Tuning, arrange_frozen, frozen_targets
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import AdamW
 from t5x_te.training.step import Trainer
 from tests.support.backends import tiny_params
@@ -50,7 +50,7 @@ def split_weights(model, mesh, params=None):
 def tuned_gradients(model, features, fp8=None, mesh=None, microbatches=1, key=None, params=None, loss=None):
     mesh = mesh or mesh_of()
     (params, frozen), batch = split_weights(model, mesh, params), put_batch(mesh, features)
-    objective = Objective(model, loss or LossSettings(z_loss=1e-4), microbatches)
+    objective = Objective(model, loss or CrossEntropy(z_loss=1e-4), microbatches)
     with jax.set_mesh(mesh):
         return jax.jit(objective.gradients)(params, jax.device_get(fp8 or {}), batch, key, frozen)
 
@@ -58,4 +58,4 @@ def tuned_gradients(model, features, fp8=None, mesh=None, microbatches=1, key=No
 def tuned_trainer(tuning, backend="plain", mesh=None, **options):
     mesh = mesh or mesh_of()
     model = tuning.applied_to(make_model(backend, mesh=mesh, **options))
-    return Trainer(Objective(model, LossSettings()), AdamW(), mesh)
+    return Trainer(Objective(model, CrossEntropy()), AdamW(), mesh)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from t5x_te.errors import UserError
 from t5x_te.training import loss
-from t5x_te.training.loss import LossSettings, projected_loss, weights_and_divisor
+from t5x_te.training.losses import CrossEntropy, projected_loss, weights_and_divisor
 from tests.support.tiny import features_of
 
 
@@ -28,7 +28,7 @@ def test_loss_and_gradients_match_optax_for_any_chunk_size(chunk, z_loss, smooth
     targets, weights = rng.integers(0, 11, (3, 5)), rng.integers(0, 3, (3, 5)).astype("f4")
 
     def ours(hidden, kernel):
-        sums = projected_loss(LossSettings(z_loss, smoothing), hidden, kernel, targets, weights)
+        sums = projected_loss(CrossEntropy(z_loss, smoothing), hidden, kernel, targets, weights)
         return 2 * sums.loss, sums.correct
 
     def theirs(hidden, kernel):
@@ -49,7 +49,7 @@ def test_the_logits_of_a_batch_are_never_held_at_once():
     tokens, vocabulary = 16 * loss.CHUNK_TOKENS, 1024
 
     def gradient(hidden, kernel, targets):
-        return jax.grad(lambda *x: projected_loss(LossSettings(), *x, targets, targets * 1.0).loss, (0, 1))(
+        return jax.grad(lambda *x: projected_loss(CrossEntropy(), *x, targets, targets * 1.0).loss, (0, 1))(
             hidden, kernel
         )
 
@@ -70,11 +70,11 @@ def test_the_logits_of_a_batch_are_never_held_at_once():
 )
 def test_normalisation(factor, divisor, first_row):
     rows = [[([5, 1], [5, 1]), ([5, 1], [5, 6, 7, 1])], [([5, 1], [5, 6, 1])]]
-    weights, actual = weights_and_divisor(LossSettings(normalizing_factor=factor), features_of(rows, 8, 8))
+    weights, actual = weights_and_divisor(CrossEntropy(normalizing_factor=factor), features_of(rows, 8, 8))
     assert actual == pytest.approx(divisor)
     assert weights[0].tolist() == first_row
 
 
 def test_a_misspelt_normalisation_is_refused():
     with pytest.raises(UserError, match="Did you mean 'NUM_REAL_TARGET_TOKENS'"):
-        LossSettings(normalizing_factor="NUM_REAL_TOKENS")
+        CrossEntropy(normalizing_factor="NUM_REAL_TOKENS")

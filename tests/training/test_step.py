@@ -8,7 +8,7 @@ import pytest
 from t5x_te.model.parameters import flatten
 from t5x_te.parallel.mesh import put_batch
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import AdamW, OptaxChain
 from t5x_te.training.schedules import FactorSchedule, LearningRates
 from t5x_te.training.state import named_tensors
@@ -20,7 +20,7 @@ FEATURES = features_of([[example] for example in random_examples(4)], 16, 8, pac
 
 
 def first_step(model, optimizer, schedule, step=0):
-    trainer = Trainer(Objective(model, LossSettings(z_loss=1e-4)), optimizer, mesh_of())
+    trainer = Trainer(Objective(model, CrossEntropy(z_loss=1e-4)), optimizer, mesh_of())
     before, batch = trainer.new_state(jax.tree.map(np.copy, tiny_params()), step), put_batch(trainer.mesh, FEATURES)
     return before, *trainer.compile(batch)(before, batch, LearningRates(schedule).after(step))
 

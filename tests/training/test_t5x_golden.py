@@ -10,14 +10,14 @@ from t5x_te.checkpoints.opening import load_params, open_checkpoint
 from t5x_te.model.parameters import flatten
 from t5x_te.parallel.mesh import put_batch
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import Adafactor, AdamW
 from t5x_te.training.state import named_slots, slots_from_names
 from t5x_te.training.step import Trainer
 from tests.support.backends import gradients_of
 from tests.support.tiny import make_model, mesh_of
 
-LOSS = LossSettings(z_loss=1e-4)
+LOSS = CrossEntropy(z_loss=1e-4)
 
 
 def restore(shared, name, scaled=False):

@@ -7,6 +7,7 @@ from t5x_te.config.configurables.checkpoints import CheckpointConfig, as_restore
 from t5x_te.config.configurables.datasets import as_dataset, as_optional_dataset
 from t5x_te.config.configurables.evaluation import Evaluator, as_evaluator, single_watch
 from t5x_te.config.configurables.fields import with_fields_of
+from t5x_te.config.configurables.losses import LossChoice
 from t5x_te.config.configurables.model import EncoderDecoderModel, model_settings
 from t5x_te.config.configurables.optimizers import Trainer, optimizer_and_schedule
 from t5x_te.config.configurables.trackers import as_trackers
@@ -30,6 +31,7 @@ _ADAPTED_FOR_TRAIN = (
     *("train_data", "held_out_data", "metrics_data", "eval_num_examples", "eval_write_n_results"),
     *("eval_before_training", "optimizer", "schedule", "loss", "num_microbatches", "seed", "typed_evaluation"),
     *("initial_checkpoint", "fallback_to_scratch", "save", "kept_defaults", "object_digests", "schedule_is_typed"),
+    "reference_checkpoint",
 )
 _ADAPTED_FOR_EVAL = ("data", "checkpoint", "all_checkpoints", "num_examples", "write_n_results")
 _ADAPTED_FOR_INFER = ("data", "checkpoint", "fields")
@@ -57,6 +59,7 @@ def train(
     actions: Mapping[str, Sequence[Any]] | None = None,
     watch: MetricWatch | None = None,
     tuning: Tuning | None = None,
+    loss: LossChoice | None = None,
     trackers: Any = "tensorboard",
     upload_samples: bool = False,
     **fields: Any,
@@ -78,17 +81,20 @@ def train(
     if (watch and not eval_period) or (eval_first and not (held_out_data or metrics_data)):
         needy = f"Watching {watch.metric!r}" if watch else "EVAL_BEFORE_TRAINING"
         raise UserError(f"{needy} needs evaluation, which is off. Set EVAL_PERIOD above 0, with data to evaluate on.")
+    choice = require_type("train.loss", loss or LossChoice(), LossChoice, "@trainer.LossChoice(), and set LOSS")
+    chosen_loss = choice.build(model.loss)
     return TrainRun(
         model_dir=as_output_folder("MODEL_DIR", model_dir),
         model=settings,
-        train_data=as_dataset("train.train_dataset_cfg", train_dataset_cfg),
+        train_data=as_dataset("train.train_dataset_cfg", train_dataset_cfg).for_loss(chosen_loss.fields),
         optimizer=optimizer,
         schedule=schedule,
-        loss=model.loss,
+        loss=chosen_loss,
+        reference_checkpoint=choice.reference_checkpoint(chosen_loss),
         tuning=require_type("train.tuning", tuning or Tuning(), Tuning, "@trainer.Tuning()"),
         num_microbatches=trainer.num_microbatches or None,
-        held_out_data=held_out_data,
-        metrics_data=metrics_data,
+        held_out_data=held_out_data and held_out_data.for_loss(chosen_loss.fields),
+        metrics_data=metrics_data and metrics_data.for_loss(chosen_loss.fields),
         eval_period=eval_period,
         eval_num_examples=evaluator.num_examples,
         eval_write_n_results=evaluator.write_n_results(),

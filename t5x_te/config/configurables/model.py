@@ -15,7 +15,7 @@ from t5x_te.model.architecture import SPECIAL_IDS, Architecture
 from t5x_te.model.options import ModelOptions
 from t5x_te.parallel.mesh import MeshSettings
 from t5x_te.runs.settings import ModelSettings
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 
 _T5X_SHAPE: dict[str, Any] = {
     "emb_dim": 512,
@@ -136,11 +136,11 @@ class EncoderDecoderModel:
     output_vocabulary: Any
     optimizer_def: Any
     decode_fn: Any
-    loss: LossSettings
+    loss: CrossEntropy
     add_tokens: Sequence[str]
 
 
-@with_fields_of(LossSettings, except_for=["normalizing_factor"])
+@with_fields_of(CrossEntropy, except_for=["normalizing_factor"])
 def encoder_decoder_model(
     module: T5Config,
     input_vocabulary: Any = None,
@@ -151,7 +151,7 @@ def encoder_decoder_model(
     add_tokens: Sequence[str] | None = None,
     **fields: Any,
 ) -> EncoderDecoderModel:
-    loss = LossSettings(normalizing_factor=loss_normalizing_factor, **fields)
+    loss = CrossEntropy(normalizing_factor=loss_normalizing_factor, **fields)
     tokens = () if add_tokens is None else add_tokens
     return EncoderDecoderModel(module, input_vocabulary, output_vocabulary, optimizer_def, decode_fn, loss, tokens)
 

@@ -6,6 +6,7 @@ from typing import Any
 from t5x_te import tasks
 from t5x_te.config.configurables import checkpoints, commands, decoding, evaluation, model, optimizers, seqio_objects
 from t5x_te.config.configurables.datasets import dataset_config, shipped_path
+from t5x_te.config.configurables.losses import LossChoice
 from t5x_te.config.configurables.vocabularies import sentencepiece_vocabulary
 from t5x_te.data.vocabulary import ByteVocabulary
 from t5x_te.training.freezing import Tuning
@@ -41,6 +42,7 @@ CONFIGURABLES: dict[str, Callable[..., Any]] = {
     "optimizers.chain": optimizers.chain,
     "trainer.Trainer": optimizers.Trainer,
     "trainer.Tuning": Tuning,
+    "trainer.LossChoice": LossChoice,
     "trainer.MetricWatch": evaluation.metric_watch,
     "trainer.EarlyStoppingAction": evaluation.early_stopping_action,
     "trainer.TerminateOnNanAction": evaluation.TerminateOnNanAction,

@@ -188,7 +188,8 @@ class Attempt:
             self._spikes.observe(step, math.nan)
             return
         if totals["weight"]:
-            self._spikes.observe(step, totals["summed_loss"] / totals["weight"], totals["weight"])
+            # A user's own loss may be negative, and the threshold is a multiple of the usual loss.
+            self._spikes.observe(step, max(totals["summed_loss"] / totals["weight"], 0), totals["weight"])
         self._reporter.on_step(step, totals)
         self._announce_spike()
         self._checkpointer.on_finite_loss(step, self._spikes.protected_steps())
@@ -303,7 +304,7 @@ class Attempt:
 
     def _log_best(self, early_stopping: EarlyStopping) -> None:
         run = self._plan.run
-        best = early_stopping.describe()
+        best = early_stopping.describe(run.loss.term)
         if not (run.save and early_stopping.settings.keep_best):
             logger.info("%s", best)
         elif best_step(run.model_dir) == early_stopping.best_step:

@@ -19,10 +19,11 @@ _INCIDENTAL = {
     *("ON_LOSS_SPIKE", "LOSS_SPIKE_FACTOR", "EVAL_BATCH_SIZE", "FAST_DECODING", "train.random_seed"),
 }
 _ENDS = {"TRAIN_STEPS", "TRAIN_STEPS_RELATIVE", "EPOCHS"}
-# These are checked against the checkpoint's own architecture and vocabulary.
+# These are checked against the checkpoint's own architecture, vocabulary and fingerprint.
 _CHECKED_ELSEWHERE = (
     *("network.T5Config.vocab_size", "network.T5Config.default_vocab_size"),
     *("network.T5Config.default_scale_attn_logits", "utils.DatasetConfig.added_tokens"),
+    *("LOSS", "train_script.train.loss"),
 )
 
 

@@ -20,10 +20,12 @@ from t5x_te.runs.train import remat
 from t5x_te.runs.train.callbacks.evaluator import Evaluator
 from t5x_te.runs.train.plan import Start, TrainPlan
 from t5x_te.runs.train.restore import restore_state
-from t5x_te.runs.train.setup import abstract_batch, lengths_of
+from t5x_te.runs.train.setup import ReferenceShape, abstract_batch, build_reference, has_segments, lengths_of
 from t5x_te.runs.train.weights import tensors_to_save
 from t5x_te.training.freezing import rearranged
+from t5x_te.training.gradients import Objective
 from t5x_te.training.metrics import Totals
+from t5x_te.training.reference import rearranged_reference
 from t5x_te.training.state import TrainState
 from t5x_te.training.step import Trainer, TrainStep
 
@@ -53,19 +55,34 @@ class Engine:
         return self._trainer.objective.model
 
     def check_kernels(self) -> None:
-        """Chooses and checks a backend apart for the training step, the held-out loss and prediction."""
+        """Chooses and checks a backend apart for the training step, the held-out loss and prediction.
+
+        A teacher or reference has its own for the first two.
+        """
         plan = self._plan
+        uses = {"training": (plan.model.backend, plan.workload)}
         workloads = {}
         if data := plan.held_out_data:
-            workloads["held_out"] = plan.workload.without_gradients(lengths_of(data), bool(data.pack))
+            workloads["held_out"] = plan.workload.without_gradients(lengths_of(data), has_segments(data))
         if plan.metrics_data:
             workloads["prediction"] = plan.workload.without_gradients()
-        uses = [(plan.model.backend, plan.workload)]
-        for workload in workloads.values():
-            uses.append((select_backend(plan.run.model.backend, plan.mesh, workload), workload))
-        training, *others = verify_backends(uses, plan.mesh)
-        self._trainer = plan.trainer.with_model(dataclasses.replace(plan.model, backend=training))
-        self._backends = dict(zip(workloads, others, strict=True))
+        for use, workload in workloads.items():
+            uses[use] = select_backend(plan.run.model.backend, plan.mesh, workload), workload
+        if reference := plan.trainer.objective.reference:
+            shape = ReferenceShape(reference.architecture)
+            for use, data in (("reference", plan.run.train_data), ("held_out_reference", plan.held_out_data)):
+                if data:
+                    model, workload = build_reference(plan.run, plan.model, shape, plan.mesh, data)
+                    uses[use] = model.backend, workload
+        self._backends = dict(zip(uses, verify_backends(list(uses.values()), plan.mesh), strict=True))
+        training = dataclasses.replace(plan.model, backend=self._backends["training"])
+        self._trainer = plan.trainer.with_model(training, self._for_use("reference", reference))
+
+    def _for_use(self, use: str, model: Model | None) -> Model | None:
+        """The model with the backend that was checked for this use. None if the run has no such use."""
+        if model is None or use not in self._backends:
+            return None
+        return dataclasses.replace(model, backend=self._backends[use])
 
     def restore(self, start: Start) -> None:
         if hasattr(self, "_state"):
@@ -88,12 +105,17 @@ class Engine:
             on_progress()
             return step, remat.compiled_bytes(step)
 
-        restored_for = self.model
+        restored_for = self._trainer.objective
         memory = remat.usable_memory(plan.mesh)
         self._trainer, self._compiled = remat.first_that_fits(
             self._trainer, plan.run.model.options, batch, memory, compile_step, plan.start.info.choices
         )
-        self._state = self._state.replace(frozen=rearranged(self._state.frozen, restored_for, self.model, plan.mesh))
+        state = self._state
+        chosen = self._trainer.objective
+        self._state = state.replace(
+            frozen=rearranged(state.frozen, restored_for.model, chosen.model, plan.mesh),
+            reference=rearranged_reference(state.reference, restored_for.reference, chosen.reference, plan.mesh),
+        )
 
     def choices(self) -> Choices:
         return Choices(
@@ -111,7 +133,10 @@ class Engine:
 
     def reset(self, step: int) -> None:
         """Keeps the weights, and starts the optimizer's state and the FP8 scales anew."""
-        self._state = self._trainer.new_state(self._state.params, step, self._plan.seed, frozen=self._state.frozen)
+        old = self._state
+        self._state = self._trainer.new_state(
+            old.params, step, self._plan.seed, frozen=old.frozen, reference=old.reference
+        )
 
     def tensors(self) -> dict[str, Any]:
         """The state, under the names that a checkpoint gives it."""
@@ -122,5 +147,7 @@ class Engine:
         return self._state if self._has_fp8_scales else self._state.replace(fp8={})
 
     def evaluator(self, trackers: Trackers) -> Evaluator:
-        models = {use: dataclasses.replace(self.model, backend=backend) for use, backend in self._backends.items()}
-        return Evaluator(self._plan, models.get("held_out"), models.get("prediction"), trackers)
+        held_out = self._for_use("held_out", self.model)
+        reference = self._for_use("held_out_reference", self._trainer.objective.reference)
+        objective = held_out and Objective(held_out, self._plan.run.loss, self._plan.held_out_microbatches, reference)
+        return Evaluator(self._plan, objective, self._for_use("prediction", self.model), trackers)

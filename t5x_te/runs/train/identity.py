@@ -1,14 +1,16 @@
-"""Whether the run in MODEL_DIR is this one: by the content of its data, its task and its initial checkpoint."""
+"""Whether the run in MODEL_DIR is this one: by the content of its data, its task, its loss and its checkpoints."""
 
 import contextlib
 import dataclasses
+import inspect
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from t5x_te.checkpoints.folders import checkpoint_steps
 from t5x_te.checkpoints.info import RunInfo
-from t5x_te.checkpoints.opening import open_checkpoint
 from t5x_te.checkpoints.source import Checkpoint
 from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.errors import UserError
@@ -17,19 +19,27 @@ from t5x_te.reporting.run_record import read_run_record
 from t5x_te.runs.fingerprint import Fingerprint, checkpoint_digest, differences, settings_digest
 from t5x_te.runs.settings import TrainRun
 from t5x_te.runs.train.held_out import held_out_digest
-from t5x_te.runs.train.setup import open_initial_checkpoint
+from t5x_te.runs.train.setup import open_as_initial, open_initial_checkpoint
 from t5x_te.tasks.dataset import Dataset
 from t5x_te.tasks.mixture import shares_of
 from t5x_te.tasks.span_corruption import SpanCorruption
+from t5x_te.training.losses import CrossEntropy, Loss
 
 DATA = "training data"
 TASK = "task"
 INITIAL_CHECKPOINT = "initial checkpoint"
 HELD_OUT = "held-out data"
+LOSS = "loss"  # Cross-entropy has no such part: its settings may change on a resume.
+REFERENCES = ("teacher", "reference")
 
 
 def identify(
-    run: TrainRun, opened: Checkpoint | None, saved: RunInfo | None, vocabulary: Vocabulary, dry_run: bool
+    run: TrainRun,
+    opened: Checkpoint | None,
+    saved: RunInfo | None,
+    reference: Checkpoint | None,
+    vocabulary: Vocabulary,
+    dry_run: bool,
 ) -> tuple[Fingerprint, list[str]]:
     """The run's fingerprint, and its parts that have changed. Refuses a folder that holds another run's results.
 
@@ -38,10 +48,13 @@ def identify(
     Args:
       opened: The checkpoint that the run starts from.
       saved: The info of that checkpoint, if it is the run's own.
+      reference: The teacher or reference that the loss compares with.
       dry_run: Leave out what takes reading all the data or all the weights.
     """
     now = {TASK: _task_digest(run.train_data)}
     earlier = dict(saved.fingerprint if saved else _earlier_results(run.model_dir))
+    if type(run.loss) is not CrossEntropy:
+        now[LOSS] = _loss_digest(run.loss)
     if not dry_run:
         # The tokens stand for the files and for all that makes text of them, such as a template or the user's code.
         now[DATA] = settings_digest(list(run.train_data.digests(vocabulary).values()))
@@ -54,10 +67,41 @@ def identify(
             began, given = _initial_checkpoint_digests(run, opened, saved)
             earlier |= {INITIAL_CHECKPOINT: began} if began else {}
             now |= {INITIAL_CHECKPOINT: given} if given else {}
+        if reference is not None:
+            # Of the weights alone, as a converted copy is the same model.
+            now[str(run.loss.compares_with)] = checkpoint_digest(reference).partition(":")[2]
     changes = differences(earlier, now)
+    if (saved or earlier) and (LOSS in earlier) != (LOSS in now):
+        changes.append(LOSS)
     if not run.resume_with_changes:
         _refuse(run, earlier, [part for part in changes if part != HELD_OUT])
     return now, changes
+
+
+def loss_parts(fingerprint: Fingerprint) -> list[str]:
+    """The digests of the loss and of the model that it compares with. Cross-entropy has none."""
+    return [fingerprint[part] for part in (LOSS, *REFERENCES) if part in fingerprint]
+
+
+def _loss_digest(loss: Loss) -> str:
+    """Of its class and its attributes and, for a user's own, the code of its `sums`."""
+    code = None
+    if not loss.sums.__module__.startswith("t5x_te."):
+        with contextlib.suppress(OSError, TypeError):  # Python keeps no source of what is typed at its prompt.
+            code = inspect.getsource(loss.sums)
+    attributes = json.dumps(vars(loss), sort_keys=True, default=_as_json)
+    return settings_digest([type(loss).__name__, attributes, code])
+
+
+def _as_json(value: Any) -> Any:
+    """An array or a dataclass by its content, and anything else by its name."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return vars(value)
+    return getattr(value, "__name__", type(value).__name__)
 
 
 def _has_other_data(run: TrainRun, saved: RunInfo, vocabulary: Vocabulary) -> bool:
@@ -84,32 +128,32 @@ def _initial_checkpoint_digests(run: TrainRun, own: Checkpoint, saved: RunInfo) 
     if not given or began_in_t5x or _is_same_path(given, run.model_dir):
         return earlier, earlier
     is_as_began = saved.initial_checkpoint is not None and _is_same_path(given, saved.initial_checkpoint)
-    checkpoint = _open_everywhere(given) if is_as_began else open_initial_checkpoint(run)
+    checkpoint = _open_everywhere(run, given) if is_as_began else open_initial_checkpoint(run)
     if checkpoint is None or _is_same_path(checkpoint.path, own.path):
         return earlier, earlier
     now = checkpoint_digest(checkpoint)
     if saved.fingerprint:
         return earlier, now
-    return _unrecorded_digest(saved, checkpoint, now), now
+    return _unrecorded_digest(run, saved, checkpoint, now), now
 
 
-def _unrecorded_digest(saved: RunInfo, given: Checkpoint, given_digest: str) -> str | None:
+def _unrecorded_digest(run: TrainRun, saved: RunInfo, given: Checkpoint, given_digest: str) -> str | None:
     """What can be told of the initial checkpoint from a release that kept only its path and its step."""
     if saved.initial_checkpoint is None:
         return checkpoint_digest(None)
     if given.step != saved.origin_step:
         return f"{saved.origin_step}:"
-    began = _open_everywhere(saved.initial_checkpoint)
+    began = _open_everywhere(run, saved.initial_checkpoint)
     if began is None:
         return None
     return given_digest if began.path == given.path else checkpoint_digest(began)
 
 
-def _open_everywhere(path: str) -> Checkpoint | None:
+def _open_everywhere(run: TrainRun, path: str) -> Checkpoint | None:
     """None on every process if the checkpoint is gone for any of them."""
     checkpoint = None
     with contextlib.suppress(UserError):
-        checkpoint = open_checkpoint(path)
+        checkpoint = open_as_initial(run, path)
     return checkpoint if all(gather_json(checkpoint is not None)) else None
 
 

@@ -27,6 +27,7 @@ from t5x_te.runs.train.callbacks.spikes import SpikeDetector
 from t5x_te.runs.train.changes import settings_of
 from t5x_te.runs.train.held_out import evaluated_data, require_no_overlap, with_evaluation_data
 from t5x_te.runs.train.periods import Periods, choose_periods
+from t5x_te.runs.train.reference import open_reference, shape_of
 from t5x_te.runs.train.setup import held_out_microbatches, make_trainer, starting_checkpoint, without_needless_packing
 from t5x_te.runs.train.sizing import BatchRules, batch_shape, fit_training_data
 from t5x_te.runs.train.weights import check_start, tuning_from
@@ -82,6 +83,7 @@ class TrainPlan:
       initial_checkpoint: The one that the run really began from, whatever this command was given.
       run: With its data fitted, and with None for the data of each kind of evaluation that is off.
       changes: The parts of the fingerprint that differ from those of the run's own checkpoint.
+      reference: The teacher or reference that the loss compares with.
     """
 
     run: TrainRun
@@ -98,6 +100,7 @@ class TrainPlan:
     fingerprint: Fingerprint
     changes: list[str]
     held_out_microbatches: int
+    reference: Checkpoint | None
 
     @property
     def model(self) -> Model:
@@ -146,7 +149,9 @@ class TrainPlan:
 
     def spike_detector(self, start: Start) -> SpikeDetector:
         run = self.run
-        usual_loss_depends_on = [self.fingerprint[identity.DATA], self.fingerprint[identity.TASK], repr(run.loss)]
+        # Saved runs know cross-entropy by this text.
+        loss = identity.loss_parts(self.fingerprint) or repr(run.loss).replace("CrossEntropy", "LossSettings")
+        usual_loss_depends_on = [self.fingerprint[identity.DATA], self.fingerprint[identity.TASK], loss]
         # Data that is read in order may get harder, though never harder than guessing.
         least_alarming = 0 if run.train_data.shuffle else math.log(self.vocabulary.size)
         return SpikeDetector(
@@ -163,7 +168,8 @@ class TrainPlan:
             return None
         is_loss = "loss" in self.run.watch.metric.rpartition("/")[2]
         decoding = None if is_loss else as_evaluated(self.run.model.decoding, {}) | self.run.model.decoding.guidance
-        return EarlyStopping(self.run.watch, settings_digest([self.fingerprint[identity.HELD_OUT], decoding]))
+        evaluation = [self.fingerprint[identity.HELD_OUT], decoding, *identity.loss_parts(self.fingerprint)]
+        return EarlyStopping(self.run.watch, settings_digest(evaluation))
 
 
 def plan_training(run: TrainRun, dry_run: bool = False) -> TrainPlan:
@@ -184,7 +190,9 @@ def plan_training(run: TrainRun, dry_run: bool = False) -> TrainPlan:
     train_data = fit_training_data(run.train_data, vocabulary, rules, saved.batch, whole=not dry_run)
     run = with_evaluation_data(dataclasses.replace(run, train_data=train_data), vocabulary, rules)
     run = dataclasses.replace(run, tuning=tuning_from(run.tuning, opened, adds_tokens=checkpoint is not opened))
-    trainer, workload = make_trainer(run, architecture, mesh)
+    reference = open_reference(run, checkpoint, saved if resuming else None, architecture, vocabulary)
+    reference_shape = shape_of(reference, checkpoint, run, architecture) if reference else None
+    trainer, workload = make_trainer(run, architecture, mesh, reference_shape)
     model = trainer.objective.model
     check_start(model, opened, resuming, adds_tokens=checkpoint is not opened)
     if model.lora and not (opened and opened.lora):
@@ -198,7 +206,7 @@ def plan_training(run: TrainRun, dry_run: bool = False) -> TrainPlan:
     held_out = run.held_out_data
     microbatches = held_out_microbatches(trainer, run.train_data, held_out) if held_out else 1
 
-    fingerprint, changes = identity.identify(run, opened, saved if resuming else None, vocabulary, dry_run)
+    fingerprint, changes = identity.identify(run, opened, saved if resuming else None, reference, vocabulary, dry_run)
     if not dry_run:
         run.train_data.tokenise(vocabulary)
         require_no_overlap(run, vocabulary, has_changed=identity.HELD_OUT in changes)
@@ -225,6 +233,7 @@ def plan_training(run: TrainRun, dry_run: bool = False) -> TrainPlan:
         fingerprint=fingerprint,
         changes=changes,
         held_out_microbatches=microbatches,
+        reference=reference,
     )
 
 
@@ -327,5 +336,5 @@ def _with_checked_data(run: TrainRun, start: Start, vocabulary: Vocabulary) -> T
         run.metrics_data.check(vocabulary, "prediction")
     if run.watch is None:
         return run
-    check_watch(run.watch, run.held_out_data, run.metrics_data, vocabulary)
+    check_watch(run.watch, run.loss, run.held_out_data, run.metrics_data, vocabulary)
     return dataclasses.replace(run, watch=with_direction(run.watch, start.info.watch))

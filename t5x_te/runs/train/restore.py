@@ -14,6 +14,7 @@ from t5x_te.checkpoints.source import Base, Checkpoint
 from t5x_te.errors import UserError
 from t5x_te.model.parameters import Tree, flatten, unflatten
 from t5x_te.runs.train.plan import Start, TrainPlan
+from t5x_te.runs.train.reference import read_reference
 from t5x_te.runs.train.weights import base_of, starting_weights, unrounded_frozen
 from t5x_te.training.state import TrainState, named_slots, slots_from_names
 from t5x_te.training.step import Trainer
@@ -32,10 +33,11 @@ class Restored(NamedTuple):
 
 def restore_state(plan: TrainPlan, trainer: Trainer, start: Start) -> Restored:
     """The state for `trainer`. Logs which of its parts were restored, and which are new."""
+    reference = read_reference(trainer.objective.reference, plan.reference, plan.mesh)
     if start.checkpoint is None:
         logger.info("Start: new weights from seed %d, new optimizer state", plan.seed)
         params, frozen = starting_weights(trainer, None, plan.seed)
-        return Restored(trainer.new_state(params, 0, plan.seed, frozen=frozen))
+        return Restored(trainer.new_state(params, 0, plan.seed, frozen=frozen, reference=reference))
 
     abstract = trainer.abstract_state
     base = base_of(start.checkpoint) if plan.model.lora else None
@@ -59,7 +61,7 @@ def restore_state(plan: TrainPlan, trainer: Trainer, start: Start) -> Restored:
     verb = "Resuming" if start.resuming else "Starting"
     step = f"{checkpoint.step:,}"
     logger.info("%s from %s (step %s). Restored: %s. New: %s.", verb, checkpoint.path, step, restored, new)
-    state = trainer.new_state(params, start.step, plan.seed, slots, fp8, frozen)
+    state = trainer.new_state(params, start.step, plan.seed, slots, fp8, frozen, reference)
     return Restored(state, fp8 is not None, base, unrounded_frozen(plan.model, plan.mesh, checkpoint))
 
 

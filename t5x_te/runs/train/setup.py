@@ -2,17 +2,22 @@
 
 import dataclasses
 import logging
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
 from t5x_te.backends.devices import on_gpu
 from t5x_te.backends.settings import BackendSettings
 from t5x_te.backends.workload import Workload
+from t5x_te.checkpoints.layers import with_layers
 from t5x_te.checkpoints.opening import open_checkpoint, resume_latest
 from t5x_te.checkpoints.source import Checkpoint, NoCheckpointError
 from t5x_te.errors import UserError
 from t5x_te.model.architecture import Architecture
+from t5x_te.model.lora import Lora
+from t5x_te.model.model import Model
 from t5x_te.model.network import Features
+from t5x_te.model.parameters import weight_table
 from t5x_te.parallel.mesh import batch_shards, optimizer_shards, with_optimizer_shards
 from t5x_te.runs.build import build_model, check_mesh_divides
 from t5x_te.runs.settings import TrainRun
@@ -24,6 +29,18 @@ logger = logging.getLogger(__name__)
 
 # Activations of about this many numbers stay in a CPU's cache: one sequence of 512 tokens for T5-small.
 _CPU_MICROBATCH_ELEMENTS = 512 * 512
+
+
+class ReferenceShape(NamedTuple):
+    """What the step needs to know of a teacher or reference.
+
+    Attributes:
+      shares_base: It reads the weights that LoRA has frozen, in place of a copy. `lora` is then its own adapters.
+    """
+
+    architecture: Architecture
+    shares_base: bool = False
+    lora: Lora = ()
 
 
 def starting_checkpoint(run: TrainRun) -> tuple[Checkpoint | None, bool]:
@@ -38,25 +55,65 @@ def open_initial_checkpoint(run: TrainRun) -> Checkpoint | None:
     if not run.initial_checkpoint:
         return None
     try:
-        return open_checkpoint(run.initial_checkpoint)
+        return open_as_initial(run, run.initial_checkpoint)
     except NoCheckpointError:
         if not run.fallback_to_scratch:
             raise
         return None
 
 
-def make_trainer(run: TrainRun, architecture: Architecture, mesh: Mesh) -> tuple[Trainer, Workload]:
-    """The trainer, and the work for which to check its kernels. The mesh may be of devices that only compile."""
+def open_as_initial(run: TrainRun, path: str) -> Checkpoint:
+    """The checkpoint with only the run's INITIAL_LAYERS."""
+    checkpoint = open_checkpoint(path)
+    return checkpoint if run.initial_layers is None else with_layers(checkpoint, run.initial_layers)
+
+
+def make_trainer(
+    run: TrainRun, architecture: Architecture, mesh: Mesh, reference: ReferenceShape | None = None
+) -> tuple[Trainer, Workload]:
+    """The trainer, and the work for which to check its kernels. The mesh may be of devices that only compile.
+
+    Where the loss compares with a frozen model, `reference` is by default that of a run's initial weights.
+    """
     data = run.train_data
     backend = run.model.backend
     check_mesh_divides(architecture, mesh.shape)
     mesh = with_optimizer_shards(mesh, optimizer_shards(run.model.mesh, mesh, architecture.emb_dim))
     microbatches = run.num_microbatches or _default_microbatches(architecture, backend, mesh, data)
     sequences = data.batch_size // batch_shards(mesh) // microbatches
-    model, workload = build_model(run.model, architecture, mesh, data.lengths, data.pack, training_sequences=sequences)
+    model, workload = build_model(run.model, architecture, mesh, data.lengths, has_segments(data), sequences)
     model = run.tuning.applied_to(model)
     _check_batch(backend, mesh, data, microbatches)
-    return Trainer(Objective(model, run.loss, microbatches), run.optimizer, mesh), workload
+    frozen_model = None
+    if run.loss.compares_with:
+        reference = reference or ReferenceShape(architecture, shares_base=bool(model.lora))
+        frozen_model, _ = build_reference(run, model, reference, mesh, data)
+    return Trainer(Objective(model, run.loss, microbatches, frozen_model), run.optimizer, mesh), workload
+
+
+def build_reference(
+    run: TrainRun, model: Model, shape: ReferenceShape, mesh: Mesh, data: Dataset
+) -> tuple[Model, Workload]:
+    """The frozen model that the loss compares with, and its work on this data.
+
+    It runs without dropout, and without FP8, whose scales would make it a function that changes from step to step.
+    """
+    check_mesh_divides(shape.architecture, mesh.shape, owner=str(run.loss.compares_with))
+    settings = dataclasses.replace(
+        run.model,
+        options=dataclasses.replace(model.options, dropout_rate=0.0, remat_policy="none"),
+        backend=dataclasses.replace(run.model.backend, enable_fp8=False),
+    )
+    reference, workload = build_model(settings, shape.architecture, mesh, data.lengths, has_segments(data))
+    held = frozenset(weight_table(shape.architecture))
+    if shape.shares_base:
+        held -= model.frozen
+    return dataclasses.replace(reference, lora=shape.lora, frozen=held), workload
+
+
+def has_segments(data: Dataset) -> bool:
+    """Whether attention is given segments. An example with several targets has them even where it is not packed."""
+    return bool(data.pack) or data.fields.has_several_targets
 
 
 def without_needless_packing(run: TrainRun, mesh: Mesh, own_checkpoint: Checkpoint | None = None) -> TrainRun:
@@ -86,7 +143,7 @@ def held_out_microbatches(trainer: Trainer, train_data: Dataset, held_out_data: 
 
 
 def abstract_batch(trainer: Trainer, data: Dataset) -> Features:
-    return trainer.abstract_batch(data.batch_size, *lengths_of(data), data.pack)
+    return trainer.abstract_batch(data.batch_size, *lengths_of(data), data.pack, data.fields)
 
 
 def lengths_of(data: Dataset) -> tuple[int, int]:

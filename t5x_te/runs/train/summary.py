@@ -11,11 +11,13 @@ from t5x_te.runs.data_summary import describe_files
 from t5x_te.runs.settings import SummaryLine, SummaryWarning
 from t5x_te.runs.train.changes import describe_new_start, describe_resume
 from t5x_te.runs.train.plan import Start, TrainPlan
+from t5x_te.runs.train.reference import describe_reference
 from t5x_te.runs.train.setup import lengths_of
 from t5x_te.runs.train.sizing import ExampleStats
 from t5x_te.tasks.inventory import inventory
 from t5x_te.tasks.survey import format_epochs
 from t5x_te.training.freezing import count_trained, describe_tuning
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.optimizers import OptaxChain
 from t5x_te.training.schedules import describe_schedule
 
@@ -27,6 +29,7 @@ def describe_training(plan: TrainPlan, model: Model) -> list[SummaryLine]:
     return [
         *describe_model(model, plan.mesh),
         *describe_tuning(model),
+        *_describe_loss(plan),
         _describe_batch(plan),
         *describe_files(_data_files(plan)),
         _describe_epochs(plan),
@@ -44,6 +47,8 @@ def training_metadata(plan: TrainPlan, model: Model, start: Start) -> dict[str, 
     return model_metadata(model, plan.mesh) | {
         "kind": "train",
         "trained_parameters": count_trained(model),
+        "loss": type(run.loss).__name__,
+        "reference_checkpoint": plan.reference.path if plan.reference else None,
         "task": data.task.name,
         "data": data.source_name,
         "data_files": _data_files(plan),
@@ -66,6 +71,18 @@ def training_metadata(plan: TrainPlan, model: Model, start: Start) -> dict[str, 
 
 def _data_files(plan: TrainPlan) -> dict[str, Any]:
     return inventory([plan.run.train_data, plan.held_out_data, plan.metrics_data])
+
+
+def _describe_loss(plan: TrainPlan) -> list[str]:
+    loss = plan.run.loss
+    if type(loss) is CrossEntropy:
+        return []
+    numbers = (f", {name} {value:g}" for name, value in vars(loss).items() if isinstance(value, int | float))
+    lines = [f"Loss: {type(loss).__name__} per {loss.term}{''.join(numbers)}"]
+    reference = plan.trainer.objective.reference
+    if reference and plan.reference:
+        lines.append(describe_reference(str(loss.compares_with), reference, plan.reference))
+    return lines
 
 
 def _describe_batch(plan: TrainPlan) -> str:

@@ -14,13 +14,30 @@ from t5x_te.runs.predict.task_metrics import Results, tasks_with_metrics
 from t5x_te.runs.settings import MetricWatch
 from t5x_te.tasks.dataset import Dataset
 from t5x_te.tasks.task import FileTask
+from t5x_te.training.losses.base import PER_TOKEN, Loss
 from t5x_te.training.metrics import summarise
 
 logger = logging.getLogger(__name__)
 
-_LOWER_IS_BETTER = {"loss", "perplexity", "ppl", "wer", "cer", "ter", "error", "unparseable", "mse", "mae", "rmse"}
+_LOWER_IS_BETTER = {
+    *("loss", "entropy", "kl", "perplexity", "ppl"),
+    *("wer", "cer", "ter", "error", "unparseable", "mse", "mae", "rmse"),
+}
 _HIGHER_IS_BETTER = {
-    *("accuracy", "exact", "em", "f1", "precision", "recall", "pearson", "spearman", "matthews"),
+    *(
+        "accuracy",
+        "exact",
+        "em",
+        "f1",
+        "precision",
+        "recall",
+        "pearson",
+        "spearman",
+        "matthews",
+        "margin",
+        "mrr",
+        "ndcg",
+    ),
     *("bleu", "sacrebleu", "chrf", "meteor", "rouge1", "rouge2", "rougel", "rougelsum"),
 }
 _LOSSES_OF_A_BATCH = ("loss", "z_loss", "cross_ent_loss")
@@ -79,9 +96,10 @@ class EarlyStopping:
         """The best evaluation, for `run.json`."""
         return {"metric": self.settings.metric, "value": self.best, "step": self.best_step}
 
-    def describe(self) -> str:
-        is_per_token = self.settings.metric.rpartition("/")[2] in _LOSSES_OF_A_BATCH and not self.settings.per_batch
-        value = f"{self.best:.4f} per token" if is_per_token else f"{self.best:.4g}"
+    def describe(self, term: str = "token") -> str:
+        """`term` is what the loss is a mean over."""
+        is_mean_loss = self.settings.metric.rpartition("/")[2] in _LOSSES_OF_A_BATCH and not self.settings.per_batch
+        value = f"{self.best:.4f} per {term}" if is_mean_loss else f"{self.best:.4g}"
         return f"Best {self.settings.metric}: {value}, at step {self.best_step}."
 
     @property
@@ -107,7 +125,7 @@ def _per_token(results: Results) -> Results:
     converted = {}
     for task, metrics in results.items():
         converted[task] = dict(metrics)
-        per_token = metrics.get("loss_per_nonpadding_target_token")
+        per_token = metrics.get(PER_TOKEN)
         if per_token is not None and metrics["loss"]:
             for name in metrics.keys() & set(_LOSSES_OF_A_BATCH):
                 converted[task][name] = per_token * (metrics[name] / metrics["loss"])
@@ -115,11 +133,11 @@ def _per_token(results: Results) -> Results:
 
 
 def check_watch(
-    watch: MetricWatch, held_out_data: Dataset | None, metrics_data: Dataset | None, vocabulary: Vocabulary
+    watch: MetricWatch, loss: Loss, held_out_data: Dataset | None, metrics_data: Dataset | None, vocabulary: Vocabulary
 ) -> None:
     """Refuses a metric that no evaluation will give. A seqio task's are known only once it has been evaluated."""
     held_out = held_out_data.subtasks() if held_out_data else []
-    names = {data.task.name: summarise(collections.defaultdict(lambda: 1.0)) for data in held_out}
+    names = {data.task.name: summarise(loss, collections.defaultdict(lambda: 1.0)) for data in held_out}
     for data in tasks_with_metrics(metrics_data) if metrics_data else []:
         if not isinstance(data.task, FileTask):
             return

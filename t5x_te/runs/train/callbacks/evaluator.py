@@ -18,19 +18,20 @@ from t5x_te.runs.train.plan import TrainPlan
 from t5x_te.tasks.dataset import Dataset
 from t5x_te.training.gradients import Objective
 from t5x_te.training.metrics import Totals, add_totals, batch_totals, summarise
+from t5x_te.training.reference import reference_weights
 from t5x_te.training.state import TrainState
 
 
 class Evaluator:
-    """Reads the state that it is given, and changes nothing in it. A model is None where its evaluation is off."""
+    """Reads the state that it is given, and changes nothing in it. None stands for an evaluation that is off."""
 
     def __init__(
-        self, plan: TrainPlan, held_out_model: Model | None, prediction_model: Model | None, trackers: Trackers
+        self, plan: TrainPlan, held_out: Objective | None, prediction_model: Model | None, trackers: Trackers
     ) -> None:
         run = plan.run
         self._plan = plan
-        self._held_out_model = held_out_model
-        self._arrange = jax.jit(held_out_model.weights) if held_out_model else None
+        self._held_out = held_out
+        self._arrange = jax.jit(held_out.model.weights) if held_out else None
         self._batches: dict[str, list[Any]] = {}
         self._tasks = None
         if prediction_model and plan.metrics_data:
@@ -48,21 +49,23 @@ class Evaluator:
 
     def held_out_losses(self, state: TrainState, on_batch: Callable[[], None]) -> Results:
         plan = self._plan
-        if not (plan.held_out_data and self._held_out_model and self._arrange):
+        if not (plan.held_out_data and self._held_out and self._arrange):
             return {}
-        model = self._held_out_model.for_evaluation(has_fp8_scales=bool(state.fp8))
-        objective = dataclasses.replace(plan.trainer.objective, model=model, microbatches=plan.held_out_microbatches)
+        model = self._held_out.model.for_evaluation(has_fp8_scales=bool(state.fp8))
+        objective = dataclasses.replace(self._held_out, model=model)
         with jax.set_mesh(plan.mesh):
             weights = layout.add(self._arrange(state.params), state.frozen)  # cast once
+            reference = reference_weights(objective.reference, state.reference, state.frozen)
         results = {}
         for data in plan.held_out_data.subtasks():
             total: dict[str, float] = {}
             for features in self._batches_of(data):
                 batch = put_batch(plan.mesh, features)
                 with jax.set_mesh(plan.mesh):
-                    total = add_totals(total, jax.device_get(_evaluate(objective, weights, state.fp8, batch)))
+                    totals = _evaluate(objective, weights, state.fp8, batch, reference)
+                total = add_totals(total, jax.device_get(totals))
                 on_batch()
-            results[data.task.name] = summarise(total)
+            results[data.task.name] = summarise(objective.loss, total)
         return results
 
     def task_metrics(self, step: int, state: TrainState, on_batch: Callable[[], None]) -> Results:
@@ -80,5 +83,6 @@ class Evaluator:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(objective: Objective, weights: Tree, fp8: Tree, batch: Features) -> Totals:
-    return batch_totals(objective.loss, batch, objective.sums(weights, fp8, batch), objective.model.architecture.pad_id)
+def _evaluate(objective: Objective, weights: Tree, fp8: Tree, batch: Features, reference: Tree) -> Totals:
+    sums = objective.sums(weights, fp8, batch, reference)
+    return batch_totals(objective.loss, batch, sums, objective.model.architecture.pad_id)

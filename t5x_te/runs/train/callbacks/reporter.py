@@ -1,11 +1,11 @@
 """Turns the totals of training steps into metrics for files, trackers and the progress bar."""
 
+import dataclasses
 import logging
 import uuid
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-from t5x_te.model.flops import step_flops
 from t5x_te.model.model import Model
 from t5x_te.parallel.processes import is_main
 from t5x_te.reporting.files import write_atomically
@@ -14,8 +14,10 @@ from t5x_te.reporting.progress import Progress
 from t5x_te.reporting.timing import TimeLedger
 from t5x_te.reporting.trackers.base import TrackedRun, Trackers
 from t5x_te.runs.train.changes import has_metrics
+from t5x_te.runs.train.identity import LOSS
 from t5x_te.runs.train.plan import Start, TrainPlan
 from t5x_te.runs.train.setup import lengths_of
+from t5x_te.training.losses.base import mean_loss
 from t5x_te.training.metrics import add_totals, summarise
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Reporter:
         self.progress = Progress(start.step, plan.last_step)
         self._plan = plan
         self._model = model
+        self._loss = plan.run.loss
         self._trackers = trackers
         self._clock = clock
         # A new start keeps no entry of an earlier run, not even those from before its initial checkpoint's step.
@@ -76,7 +79,7 @@ class Reporter:
         return dict(self._window)
 
     def load_state_dict(self, state: Mapping[str, float]) -> None:
-        self._window = dict(state)
+        self._window = {} if LOSS in self._plan.changes else dict(state)
 
     def on_step(self, step: int, totals: Mapping[str, float]) -> None:
         self._window = add_totals(self._window, totals)
@@ -87,18 +90,18 @@ class Reporter:
         if self._plan.stats_due(step):
             self._write_entry(step, totals)
         else:
-            self._show(step, summarise(self._window), totals, interim=step > self._first.step + 1)
+            self._show(step, summarise(self._loss, self._window), totals, interim=step > self._first.step + 1)
 
     def on_held_out(self, step: int, task: str, metrics: Mapping[str, float]) -> None:
         self._log.held_out(task, step, metrics)
         self._trackers.log_metrics(step, f"{HELD_OUT_FOLDER}/{task_file_stem(task)}", metrics)
-        logger.info(
-            "Step %d, %s held out: loss %.4f per token, token accuracy %.1f%%",
-            step,
-            task,
-            metrics["loss_per_nonpadding_target_token"],
-            100 * metrics["accuracy"],
-        )
+        parts = [f"loss {mean_loss(metrics):.4f} per {self._loss.term}"]
+        for name in self._loss.metrics:
+            if name == "accuracy":
+                parts.append(f"{self._loss.term} accuracy {metrics[name]:.1%}")
+            elif name != "z_loss":
+                parts.append(f"{name} {metrics[name]:.4g}")
+        logger.info("Step %d, %s held out: %s", step, task, ", ".join(parts))
 
     def throughput(self) -> dict[str, float]:
         """The speed of this attempt's steps and their wait for input, without saves and evaluations."""
@@ -113,7 +116,7 @@ class Reporter:
         }
 
     def _write_entry(self, step: int, latest: Mapping[str, float]) -> None:
-        entry = summarise(self._window) | self._speeds(self._window_start) | self._time_spent()
+        entry = summarise(self._loss, self._window) | self._speeds(self._window_start) | self._time_spent()
         if "learning_rate" in latest:
             entry["learning_rate/current"] = latest["learning_rate"]
         self._log.train(step, entry)
@@ -131,8 +134,7 @@ class Reporter:
             speed = (step - since.step) * self._plan.run.train_data.batch_size / seconds
             decimals = 0 if speed >= 100 else 2
             speed_text = f"{speed:,.{decimals}f} seq/s"
-        loss = entry["loss_per_nonpadding_target_token"]
-        self.progress.update(step, loss, latest.get("learning_rate"), speed_text, interim)
+        self.progress.update(step, mean_loss(entry), latest.get("learning_rate"), speed_text, interim)
 
     def _speeds(self, since: _Mark) -> dict[str, float]:
         steps = self._now.step - since.step
@@ -152,9 +154,13 @@ class Reporter:
             "target_tokens_per_second": per_second * target_length,
             "target_tokens_per_second_per_core": per_second * target_length / devices,
             "examples_per_second": (self._now.examples - since.examples) / seconds,
-            "model_flops_per_second": per_second * step_flops(self._model, input_length, target_length).total,
+            "model_flops_per_second": per_second * self._flops(input_length, target_length),
         }
         return {f"timing/{name}": value for name, value in speeds.items()}
+
+    def _flops(self, input_length: int, target_length: int) -> int:
+        objective = dataclasses.replace(self._plan.trainer.objective, model=self._model)
+        return objective.flops(input_length, target_length).total
 
     def _time_spent(self) -> dict[str, float]:
         """The seconds of this attempt so far, under T5X's names."""
