@@ -17,6 +17,7 @@ from typing import Any, NotRequired, TypedDict
 
 from t5x_te import __version__
 from t5x_te.checkpoints.source import Checkpoint, some
+from t5x_te.data.fields import PREFERENCE, Fields
 from t5x_te.model.parameters import count_parameters
 from t5x_te.schema import fits_schema, require_schema
 from t5x_te.tasks.dataset import Dataset
@@ -33,9 +34,11 @@ TEXT_MACROS = {
     "LABELS": ("labels", "Labels"),
     "COLUMNS": ("columns", "Columns"),
 }
+_LOSS_MACRO = {"LOSS": ("fields", "The loss, which decides the columns")}
 _LENGTH_MACROS = {"INPUT_LENGTH": ("inputs", "Most input tokens"), "TARGET_LENGTH": ("targets", "Most target tokens")}
 # All that a record may set. Other macros name modules to import, and files to read and write.
 _MACRO_TYPES = {
+    "LOSS": str,
     "LIST_TARGETS": str,
     "TEMPLATE": str,
     "TARGET_TEMPLATE": str,
@@ -57,7 +60,7 @@ class _Record(TypedDict):
 def task_record(data: Dataset) -> dict[str, Any]:
     texts = {macro: getattr(data.task, argument, None) for macro, (argument, _) in TEXT_MACROS.items()}
     lengths = {macro: (data.lengths or {}).get(feature) for macro, (feature, _) in _LENGTH_MACROS.items()}
-    macros = json.loads(json.dumps(texts | lengths, default=str))
+    macros = json.loads(json.dumps(texts | lengths | {"LOSS": _loss_of(data.fields)}, default=str))
     auto_lengths = [macro for macro, (feature, _) in _LENGTH_MACROS.items() if feature in data.auto_lengths]
     return {
         "kind": type(data.task).__name__,
@@ -65,6 +68,13 @@ def task_record(data: Dataset) -> dict[str, Any]:
         "auto_lengths": auto_lengths,
         "reads_instructions": not data.ignores_instructions,
     }
+
+
+def _loss_of(fields: Fields) -> str | None:
+    """The LOSS under which `eval` and `infer` read such data. None for pairs of texts."""
+    if fields.are_candidates:
+        return "ranking"
+    return "dpo" if fields.targets == PREFERENCE.targets else None
 
 
 def checked_record(record: Any, file: str) -> dict[str, Any]:
@@ -124,7 +134,7 @@ def write_model_card(checkpoint: Checkpoint, folder: Path) -> None:
     ]
     if macros:
         lines += ["", "## Trained with", "", "Give it inputs in the same form.", "", "```python"]
-        for macro, (_, words) in (TEXT_MACROS | _LENGTH_MACROS).items():
+        for macro, (_, words) in (_LOSS_MACRO | TEXT_MACROS | _LENGTH_MACROS).items():
             lines += [f"{macro} = {macros[macro]!r}  # {words}"] if macro in macros else []
         lines.append("```")
     if checkpoint.lora:

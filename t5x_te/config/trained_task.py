@@ -1,4 +1,4 @@
-"""Gives `eval` and `infer` the template, columns, labels and lengths that their checkpoint was trained with."""
+"""Gives `eval` and `infer` the loss, template, columns, labels and lengths that their checkpoint was trained with."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import gin
 from t5x_te.checkpoints.opening import peek_hf_settings
 from t5x_te.checkpoints.task_record import as_gin, ignores_instructions, recorded_macros, recorded_task
 from t5x_te.config.configurables.checkpoints import RestoreCheckpointConfig
+from t5x_te.config.configurables.losses import fields_of
 from t5x_te.config.statements import Config, Key, Reference
 
 
@@ -24,16 +25,21 @@ def apply_trained_task(config: Config) -> list[str]:
         gin.bind_parameter(str(ignore_instruction), True)
     record = recorded_task(hf_settings)
     task = config.macro_value("MIXTURE_OR_TASK_NAME")
-    if not (isinstance(task, Reference) and task.name.rpartition(".")[2] == record.get("kind")):
+    kind = task.name.rpartition(".")[2] if isinstance(task, Reference) else ""
+    macros = recorded_macros(hf_settings)
+    if (kind, record.get("kind")) == ("TextToText", "Mixture"):
+        macros = {"LOSS": macros["LOSS"]} if "LOSS" in macros else {}
+    elif kind != record.get("kind"):
         return []
     applied = {}
-    for name, value in sorted(recorded_macros(hf_settings).items(), key=lambda macro: macro[0] == "COLUMNS"):
+    for name, value in sorted(macros.items(), key=lambda macro: macro[0] == "COLUMNS"):
         if name == "COLUMNS" and record["kind"] == "TextToText":
             # The user's own template may have other fields than the one that these columns were for.
             template = config.macro_value("TEMPLATE") or "{inputs}"
             target_template = config.macro_value("TARGET_TEMPLATE") or "{targets}"
+            targets = fields_of(macros["LOSS"]).targets if config.macro_value("LOSS") == macros.get("LOSS") else ()
             templates = f"{template}{target_template}"
-            value = {field: column for field, column in value.items() if f"{{{field}}}" in templates} or None
+            value = {f: column for f, column in value.items() if f"{{{f}}}" in templates or f in targets} or None
         if _bind_unless_set(config, name, value):
             applied[name] = value
     return [f"As the checkpoint was trained: {as_gin(applied)}"] if applied else []

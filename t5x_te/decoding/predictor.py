@@ -147,8 +147,9 @@ class Predictor:
         targets: Sequence[Any],
         fast_path: bool = True,
         on_batch: OnBatch | None = None,
+        rival: int | None = None,
     ) -> list[float]:
-        """The log-likelihood of each target, end mark included, given its input."""
+        """The log-likelihood of each target, end mark included, given its input; or log-odds against a `rival` id."""
         if len(inputs) != len(targets):
             raise UserError(f"There are {len(inputs)} inputs but {len(targets)} targets. Give one target for each.")
         inputs = self._checked(inputs, "Input")
@@ -165,7 +166,7 @@ class Predictor:
             input_arrays = _tokens_and_lengths(inputs, examples, shape)
             target_arrays = _tokens_and_lengths(targets, examples, BatchShape(shape.sequences, target_length))
             with jax.set_mesh(self._mesh):
-                found = self._score(weights, *map(self._put, input_arrays + target_arrays))
+                found = self._score(weights, *map(self._put, input_arrays + target_arrays), rival)
             scores[examples] = np.asarray(found)[: len(examples)]
         _require_finite(scores)
         return scores.tolist()

@@ -184,10 +184,11 @@ def log_likelihoods(
     input_lengths: jax.Array,
     targets: jax.Array,
     target_lengths: jax.Array,
+    rival: jax.Array | None = None,
 ) -> jax.Array:
     """The targets' log-likelihoods [B], replicated. Inputs [B, S] and targets [B, T] are left-aligned.
 
-    Their lengths are [B, 1].
+    Their lengths are [B, 1]. With the id of a `rival`, they are log-odds against that token.
     """
     input_segments = _segment_ids(inputs, input_lengths)
     target_segments = _segment_ids(targets, target_lengths)
@@ -202,6 +203,8 @@ def log_likelihoods(
     def at_position(position: tuple[jax.Array, jax.Array]) -> jax.Array:
         x, target = position
         log_probs = jax.nn.log_softmax(model.apply(*weights, T5.logits, x))
+        if rival is not None:
+            log_probs -= log_probs[:, rival, None]
         return jnp.take_along_axis(log_probs, target[:, None], axis=1)[:, 0]
 
     by_position = jax.lax.map(at_position, (hidden.swapaxes(0, 1), targets.T), batch_size=_SCORED_POSITIONS)

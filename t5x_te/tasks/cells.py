@@ -35,12 +35,16 @@ def as_number(value: Any, field: str) -> float:
     return number
 
 
+def is_list(value: Any) -> bool:
+    return bool(_LIKE_LIST.fullmatch(value)) if isinstance(value, str) else isinstance(value, list | tuple)
+
+
 def as_list(value: Any, field: str) -> list[Any]:
     """A list, or one written as JSON, Python or NumPy writes it. Anything else is a list's only entry."""
-    if isinstance(value, list | tuple):
-        return list(value)
-    if not (isinstance(value, str) and _LIKE_LIST.fullmatch(value)):
+    if not is_list(value):
         return [value]
+    if not isinstance(value, str):
+        return list(value)
     try:
         return json.loads(value, parse_float=str, strict=False)
     except (ValueError, RecursionError):

@@ -109,14 +109,11 @@ class CustomTask(PairTask):
         if self.fields.are_candidates:
             if is_blank(example["query"]):
                 raise BadRecord("preprocessing made an empty query", _REMEDY)
-            query = as_text(example["query"], "query")
-            return self.ranked_items(
-                record, lambda text: ranking.TEMPLATE.format(query=query, document=text), targets_optional
-            )
+            fill = functools.partial(ranking.prompt, as_text(example["query"], "query"))
+            return self.ranked_items(record, fill, targets_optional)
         if targets_optional or self.fields.has_usual_targets:
-            return [
-                self.with_scalars(pair_item(record, *self.texts(example, targets_optional)), record, targets_optional)
-            ]
+            item = pair_item(record, *self.texts(example, targets_optional))
+            return [self.with_scalars(item, record, targets_optional)]
         inputs, _, _ = self.texts({"inputs": example["inputs"]}, targets_optional=True)
         return [self.answered_item(record, inputs)]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from t5x_te.data.packing import MAX_SEGMENTS
 from t5x_te.data.records import BadRecord, Record, as_text, damaged, is_blank
-from t5x_te.tasks.cells import as_list
+from t5x_te.tasks.cells import as_list, is_list
 
 TEMPLATE = "Query: {query} Document: {document} Relevant:"
 DOCUMENT = "document"
@@ -24,6 +24,10 @@ _MOST_NEGATIVES = MAX_SEGMENTS - 1
 _CUT_OFF = 10
 
 
+def prompt(query: str, document: str) -> str:
+    return TEMPLATE.format(query=query, document=document)
+
+
 def labelled_lists(record: Record) -> list[list[str]]:
     """Lists that each have a positive and then negatives. Several positives, or very many negatives, make several."""
     positives = _distinct(_documents(record["positive"], "positive"))
@@ -34,13 +38,17 @@ def labelled_lists(record: Record) -> list[list[str]]:
     return [[positive, *negatives[start : start + _MOST_NEGATIVES]] for positive in positives for start in starts]
 
 
-def documents_to_score(record: Record) -> list[str]:
-    """In the record's order: its documents or, if it has no such column, its positives and then its negatives."""
+def documents_to_score(record: Record) -> tuple[list[str], Record]:
+    """The record's documents or else its positives and then its negatives; and those as its example keeps them."""
     if DOCUMENT in record:
-        return _documents(record[DOCUMENT], DOCUMENT)
-    if "positive" not in record and "negatives" not in record:
+        texts = _documents(record[DOCUMENT], DOCUMENT)
+        if not is_list(record[DOCUMENT]):
+            return texts, {DOCUMENT: next(iter(texts), "")}
+    elif "positive" in record or "negatives" in record:
+        texts = _documents(record.get("positive"), "positive") + _negatives(record)
+    else:
         raise BadRecord("there is no column 'document' to score", "Set COLUMNS = {'document': 'its name'}")
-    return _documents(record.get("positive"), "positive") + _negatives(record)
+    return texts, {"documents": texts}
 
 
 def _negatives(record: Record) -> list[str]:

@@ -355,10 +355,13 @@ class PairTask(FileTask):
 
     def ranked_items(self, record: Record, fill: Callable[[str], str], targets_optional: bool) -> list[Item]:
         """`fill` puts a document into the template with the record's query."""
-        lists = [ranking.documents_to_score(record)] if targets_optional else ranking.labelled_lists(record)
-        scalars = [] if targets_optional else self.scalars(record)
-        # The query in its template, with no document, is what decides a record's side and groups the metrics.
-        return [_parts_item(record, fill(""), list(map(fill, texts)), scalars, {"documents": texts}) for texts in lists]
+        query = fill("")  # It decides a record's side of VALIDATION_FRACTION, and groups the metrics.
+        if targets_optional:
+            texts, kept = ranking.documents_to_score(record)
+            return [_parts_item(record, query, list(map(fill, texts)), [], kept)]
+        scalars = self.scalars(record)
+        lists = ranking.labelled_lists(record)
+        return [_parts_item(record, query, list(map(fill, texts)), scalars, {"documents": texts}) for texts in lists]
 
     def encode(
         self, items: Sequence[Item], vocabulary: Vocabulary, lengths: Lengths | None, rng: np.random.Generator
@@ -392,7 +395,7 @@ class PairTask(FileTask):
             return {}
         if self.fields.are_candidates:
             return ranking.metrics([e.inputs_text for e in examples], [e.record["documents"] for e in examples], scores)
-        return {"chosen_likelier": 100 * float(np.mean([chosen > rejected for chosen, rejected in scores]))}
+        return {"likelihood_accuracy": 100 * float(np.mean([chosen > rejected for chosen, rejected in scores]))}
 
     def _text_settings(self) -> dict[str, Any]:
         weights = None if self.weight_column is None else str(self.weight_column)

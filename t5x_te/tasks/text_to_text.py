@@ -133,6 +133,7 @@ class TextToText(PairTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _ = self._inputs, self._targets
         if not isinstance(self.metric_names, list | tuple):
             raise UserError(f"metric_names is {self.metric_names!r}; give a list, such as ['exact_match'].")
         for name in self.metric_names:
@@ -147,9 +148,8 @@ class TextToText(PairTask):
             return super().for_loss(fields)
         settings = {"TARGET_TEMPLATE": self.target_template, "LABELS": self.labels, "LIST_TARGETS": self.list_targets}
         if macro := next((name for name, value in settings.items() if value), None):
-            raise UserError(
-                f"{macro} is for the column targets, but LOSS reads {' and '.join(fields.targets)}. Unset it."
-            )
+            read = " and ".join(fields.targets)
+            raise UserError(f"{macro} is for the column 'targets', but LOSS reads {read} instead. Leave it out.")
         task = self
         if fields.are_candidates:
             task = dataclasses.replace(self, template=self.template or ranking.TEMPLATE)
@@ -263,9 +263,11 @@ class TextToText(PairTask):
             if targets_optional:
                 return [pair_item(record, "", None, {})]
             raise damaged("the query is empty")
-        return self.ranked_items(
-            record, lambda text: self._inputs.fill(query | {ranking.DOCUMENT: text}), targets_optional
-        )
+
+        def fill(document: str) -> str:
+            return self._inputs.fill(query | {ranking.DOCUMENT: document})
+
+        return self.ranked_items(record, fill, targets_optional)
 
     def _answered(self, record: Record, targets_optional: bool) -> Item:
         """The inputs with each of the answers that the loss reads. Prediction reads none."""

@@ -55,7 +55,7 @@ def test_metrics_have_their_closed_forms_and_see_whole_references(tmp_path):
     [
         (lambda: TextToText("d", template="summarize:"), "Put column names in braces"),
         (lambda: TextToText("d", template="{a} }"), "double any other brace"),
-        (lambda: TextToText("d", columns={"input": "a"}), "Did you mean 'inputs'"),
+        (lambda: Dataset(TextToText("d", columns={"input": "a"})).found, "Did you mean 'inputs'"),
         (lambda: TextToText("d", metric_names=["blue"]), "Did you mean 'bleu'"),
         (lambda: TextToText("d", encoding="ansi"), "encoding is 'ansi'"),
         (lambda: Mixture([TextToText("a"), TextToText("b")]), "name of its own"),

@@ -7,7 +7,7 @@ from t5x_te.config.configurables.checkpoints import CheckpointConfig, as_restore
 from t5x_te.config.configurables.datasets import as_dataset, as_optional_dataset
 from t5x_te.config.configurables.evaluation import Evaluator, as_evaluator, single_watch
 from t5x_te.config.configurables.fields import with_fields_of
-from t5x_te.config.configurables.losses import LossChoice
+from t5x_te.config.configurables.losses import LossChoice, fields_of
 from t5x_te.config.configurables.model import EncoderDecoderModel, model_settings
 from t5x_te.config.configurables.optimizers import Trainer, optimizer_and_schedule
 from t5x_te.config.configurables.trackers import as_trackers
@@ -131,6 +131,7 @@ def evaluate(
     trackers: Any = "tensorboard",
     overwrite: bool = False,
     upload_samples: bool = False,
+    loss: Any = "cross_entropy",
     **fields: Any,
 ) -> EvalRun:
     restore = as_restore("evaluate.restore_checkpoint_cfg", restore_checkpoint_cfg)
@@ -138,7 +139,7 @@ def evaluate(
     return EvalRun(
         output_dir=as_output_folder("EVAL_OUTPUT_DIR", output_dir),
         model=model_settings(model, partitioner, te_config_cls),
-        data=as_dataset("evaluate.dataset_cfg", dataset_cfg),
+        data=as_dataset("evaluate.dataset_cfg", dataset_cfg).for_loss(fields_of(loss)),
         checkpoint=restore.required_path("CHECKPOINT_PATH"),
         overwrite=as_bool("OVERWRITE", overwrite),
         all_checkpoints=restore.mode == "all",
@@ -169,6 +170,7 @@ def infer(
     write_fn: Any = write_inferences_to_file,
     te_config_cls: Any = None,
     overwrite: bool = False,
+    loss: Any = "cross_entropy",
     **fields: Any,
 ) -> InferRun:
     restore = as_restore("infer.restore_checkpoint_cfg", restore_checkpoint_cfg)
@@ -184,7 +186,7 @@ def infer(
         output_dir=folder,
         output_file=table,
         model=model_settings(model, partitioner, te_config_cls),
-        data=as_dataset("infer.dataset_cfg", dataset_cfg),
+        data=as_dataset("infer.dataset_cfg", dataset_cfg).for_loss(fields_of(loss)),
         checkpoint=restore.required_path("CHECKPOINT_PATH"),
         overwrite=as_bool("OVERWRITE", overwrite),
         fields=call_reference(

@@ -44,6 +44,11 @@ class LossChoice:
         return None
 
 
+def fields_of(loss: Any) -> Fields:
+    """What LOSS reads, which is all that `eval` and `infer` ask of it."""
+    return LossChoice(loss).build(CrossEntropy()).fields
+
+
 def _users_loss(loss: Any) -> Loss:
     if not isinstance(loss, Loss):
         raise UserError(

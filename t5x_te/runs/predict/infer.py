@@ -20,6 +20,7 @@ from t5x_te.runs.compile_cache import use_compilation_cache
 from t5x_te.runs.predict import text as predict_text
 from t5x_te.runs.predict.decoding import prediction_decoding, require_possible, with_whole_inputs
 from t5x_te.runs.predict.infer_start import ShardReader, Start, find_starts
+from t5x_te.runs.predict.scoring import score_examples
 from t5x_te.runs.predict.setup import (
     PredictSetup,
     open_agreed,
@@ -29,6 +30,7 @@ from t5x_te.runs.predict.setup import (
     set_up_prediction,
 )
 from t5x_te.runs.settings import InferRun
+from t5x_te.tasks.ranking import DOCUMENT
 from t5x_te.tasks.task import Example
 
 logger = logging.getLogger(__name__)
@@ -60,8 +62,11 @@ def dry_run(run: InferRun) -> None:
 def _set_up(run: InferRun) -> tuple[InferRun, PredictSetup]:
     """The run with its lengths and decoding settled, and its model."""
     refuse_a_training_runs_folder(run)
+    ranks = run.data.fields.are_candidates
+    if ranks:  # A reranker's prediction is its score, which needs no label.
+        run = dataclasses.replace(run, mode="score")
     predicts = run.mode != "score"
-    data = dataclasses.replace(with_whole_inputs(run.data), targets_optional=predicts, other_columns=True)
+    data = dataclasses.replace(with_whole_inputs(run.data), targets_optional=predicts or ranks, other_columns=True)
     setup = set_up_prediction(run.model, open_agreed(run.checkpoint), data)
     decoding = DecodeSettings(fast_path=run.model.decoding.fast_path)
     if predicts:
@@ -132,10 +137,12 @@ class _Inference:
 
     def _scores(self, examples: Sequence[Example], on_batch: OnBatch) -> Iterator[dict[str, Any]]:
         predictor, weights = self._loaded
-        inputs = [example.inputs for example in examples]
-        targets = predict_text.targets_to_score(examples)
-        for score in predictor.score(weights, inputs, targets, self.run.model.decoding.fast_path, on_batch):
-            yield {"score": score}
+        fields = self.run.data.fields
+        fast_path = self.run.model.decoding.fast_path
+        scores = score_examples(predictor, weights, examples, fields, self.setup.vocabulary, fast_path, on_batch)
+        for example, score in zip(examples, scores, strict=True):
+            is_lone_document = fields.are_candidates and DOCUMENT in example.record
+            yield {"score": next(iter(score), None) if is_lone_document else score}
 
     def _predictions(self, before: int, examples: Sequence[Example], on_batch: OnBatch) -> Iterator[dict[str, Any]]:
         predictor, weights = self._loaded

@@ -25,6 +25,7 @@ from t5x_te.reporting.progress import Progress
 from t5x_te.reporting.trackers.base import Trackers
 from t5x_te.runs.predict import text as predict_text
 from t5x_te.runs.predict.decoding import with_whole_inputs
+from t5x_te.runs.predict.scoring import score_examples
 from t5x_te.tasks.dataset import Dataset
 from t5x_te.tasks.task import Example
 
@@ -138,9 +139,10 @@ class TaskEvaluator:
             predict_text.warn_of_cut_off(predict_text.count_cut_off(hypotheses), len(inputs))
         if data.only_task.needs_scores:
             with Progress(0, len(inputs), label="Scoring", unit="examples") as bar:
-                targets = predict_text.targets_to_score(examples)
-                scores = predictor.score(
-                    weights, inputs, targets, self._decoding.fast_path, _advancing(bar, on_progress)
+                on_batch = _advancing(bar, on_progress)
+                fast_path = self._decoding.fast_path
+                scores = score_examples(
+                    predictor, weights, examples, data.fields, self._vocabulary, fast_path, on_batch
                 )
         texts = [predict_text.text_of(best, self._vocabulary, self._decoding) for best, *_ in hypotheses]
         return _Outputs(hypotheses, texts, scores)
