@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from t5x_te.errors import UserError
-from t5x_te.training import loss
-from t5x_te.training.losses import CrossEntropy, projected_loss, weights_and_divisor
+from t5x_te.training.losses import CrossEntropy, Distillation, LossBatch, Outputs, projection
+from t5x_te.training.losses.projection import projected_log_likelihoods, projected_sums
 from tests.support.tiny import features_of
 
 
@@ -28,14 +28,14 @@ def test_loss_and_gradients_match_optax_for_any_chunk_size(chunk, z_loss, smooth
     targets, weights = rng.integers(0, 11, (3, 5)), rng.integers(0, 3, (3, 5)).astype("f4")
 
     def ours(hidden, kernel):
-        sums = projected_loss(CrossEntropy(z_loss, smoothing), hidden, kernel, targets, weights)
-        return 2 * sums.loss, sums.correct
+        sums = projected_sums(CrossEntropy(z_loss, smoothing).of_chunk, hidden, kernel, [targets, weights])
+        return 2 * sums.loss, sums.metrics["accuracy"]
 
     def theirs(hidden, kernel):
         return 2 * textbook_loss(hidden, kernel, targets, weights, z_loss, smoothing)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loss, "CHUNK_TOKENS", chunk)
+        patch.setattr(projection, "CHUNK_TOKENS", chunk)
         (value, correct), grads = jax.jit(jax.value_and_grad(ours, (0, 1), has_aux=True))(hidden, kernel)
         without_gradients = jax.jit(ours)(hidden, kernel)[0]
     expected, expected_grads = jax.jit(jax.value_and_grad(theirs, (0, 1)))(hidden, kernel)
@@ -45,14 +45,24 @@ def test_loss_and_gradients_match_optax_for_any_chunk_size(chunk, z_loss, smooth
     assert correct == (weights * ((hidden @ kernel).argmax(-1) == targets)).sum()
 
 
-def test_the_logits_of_a_batch_are_never_held_at_once():
-    tokens, vocabulary = 16 * loss.CHUNK_TOKENS, 1024
+def cross_entropy(hidden, kernel, targets):
+    return projected_sums(CrossEntropy().of_chunk, hidden, kernel, [targets, targets * 1.0]).loss
 
-    def gradient(hidden, kernel, targets):
-        return jax.grad(lambda *x: projected_loss(CrossEntropy(), *x, targets, targets * 1.0).loss, (0, 1))(
-            hidden, kernel
-        )
 
+def distillation(hidden, kernel, targets):
+    batch = LossBatch({"decoder_target_tokens": targets}, Distillation.fields, True, targets * 1.0)
+    teacher = Outputs(batch, *jax.lax.stop_gradient((2 * hidden, kernel)))
+    return Distillation().sums(batch, Outputs(batch, hidden, kernel), teacher).loss
+
+
+def log_likelihoods(hidden, kernel, targets):
+    return jnp.sin(projected_log_likelihoods(hidden, kernel, targets)).sum()
+
+
+@pytest.mark.parametrize("loss", [cross_entropy, distillation, log_likelihoods])
+def test_the_logits_of_a_batch_are_never_held_at_once(loss):
+    tokens, vocabulary = 16 * projection.CHUNK_TOKENS, 1024
+    gradient = jax.grad(loss, (0, 1))
     shapes = ((16, tokens // 16, 8), "f4"), ((8, vocabulary), "f4"), ((16, tokens // 16), "i4")
     compiled = jax.jit(gradient).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens * vocabulary / 2
@@ -70,8 +80,9 @@ def test_the_logits_of_a_batch_are_never_held_at_once():
 )
 def test_normalisation(factor, divisor, first_row):
     rows = [[([5, 1], [5, 1]), ([5, 1], [5, 6, 7, 1])], [([5, 1], [5, 6, 1])]]
-    weights, actual = weights_and_divisor(CrossEntropy(normalizing_factor=factor), features_of(rows, 8, 8))
-    assert actual == pytest.approx(divisor)
+    loss = CrossEntropy(normalizing_factor=factor)
+    weights = loss.weights(features_of(rows, 8, 8))
+    assert loss.divisor(weights) == pytest.approx(divisor)
     assert weights[0].tolist() == first_row
 
 

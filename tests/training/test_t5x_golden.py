@@ -58,8 +58,8 @@ def test_logits_and_losses(shared, name, kind):
     kept = slice(132, 140) if kind == "long" else slice(None)
     assert_logits_close(logits[:, kept], golden[f"{kind}_logits"], batch["decoder_loss_weights"][:, kept])
     assert sums.loss == pytest.approx(golden[f"{kind}_loss"], rel=1e-4)
-    assert sums.z_loss == pytest.approx(golden[f"{kind}_z_loss"], rel=1e-4)
-    assert sums.correct / golden[f"{kind}_weight_sum"] == pytest.approx(golden[f"{kind}_accuracy"])
+    assert sums.metrics["z_loss"] == pytest.approx(golden[f"{kind}_z_loss"], rel=1e-4)
+    assert sums.metrics["accuracy"] / golden[f"{kind}_weight_sum"] == pytest.approx(golden[f"{kind}_accuracy"])
 
 
 def test_scaled_attention_logits(shared):
