@@ -4,7 +4,8 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 NAMES=(pretrain_{plain,xla_fp8,te_fp8} mnli_{plain,xla_fp8,te_fp8,lora} squad_finetune
-  t5_small_{mnli_matched,mnli_mismatched,squad} kernels_{fused,xla} attention)
+  t5_small_{mnli_matched,mnli_mismatched,squad} kernels_{fused,xla} attention
+  student_{alone,distilled} dpo ranking)
 DATA=${T5X_TE_TEST_DATA:-../shared}/data
 RUNS=${RUNS:-runs/baselines}
 RECORDS=${RECORDS:-baselines/runs}
@@ -133,6 +134,29 @@ attention() {
   done
 }
 
+# with_loss FOLDER DATA_FOLDER GIN_FLAGS...
+with_loss() {
+  launch train "$1" plain text_to_text "$2" \
+    --gin_file=gin_configs/models/from_checkpoint.gin --gin_file=gin_configs/runs/finetune.gin \
+    --gin.INITIAL_CHECKPOINT_PATH=google/flan-t5-small --gin.RANDOM_SEED=0 --gin.STATS_PERIOD=5 "${@:3}"
+}
+
+# student alone|distilled: four of each stack's eight layers, on SQuAD.
+student() {
+  local teacher=()
+  [[ $1 == alone ]] || teacher=(--gin.LOSS=distillation --gin.TEACHER_CHECKPOINT_PATH=google/flan-t5-small)
+  with_loss "student_$1" squad --gin.INITIAL_LAYERS=4 --gin.TRAIN_STEPS=80 --gin.Z_LOSS=0.0 \
+    "--gin.TEMPLATE='question: {question} context: {context}'" "--gin.COLUMNS={'targets': 'answers.text.0'}" \
+    --gin.BATCH_SIZE=4 --gin.INPUT_LENGTH=512 --gin.TARGET_LENGTH=32 --gin.EVAL_PERIOD=80 --gin.EVAL_STEPS=24 \
+    --gin.train_script.train.infer_eval_dataset_cfg=None "${teacher[@]}"
+}
+
+# derived FOLDER preferences|candidates GIN_FLAGS...: evaluates before and after.
+derived() {
+  run "$PYTHON" baselines/derive.py "$2" "$DATA" "$RUNS/derived/$2"
+  DATA=$RUNS/derived with_loss "$1" "$2" "--gin.LOSS=$1" --gin.EVAL_BEFORE_TRAINING=True "${@:3}"
+}
+
 # against_transformers FOLDER TASK
 against_transformers() {
   keep "$1/against_transformers.json" "$PYTHON" baselines/against_transformers.py "$2" "$RUNS/$1" "${DATA%/data}"
@@ -145,6 +169,13 @@ reproduce() {
     mnli_*) mnli "${1#mnli_}" ;;
     kernels_*) kernels "${1#kernels_}" ;;
     attention) attention ;;
+    student_*) student "${1#student_}" ;;
+    dpo)
+      derived dpo preferences --gin.TRAIN_STEPS=50 --gin.BATCH_SIZE=6 --gin.INPUT_LENGTH=256 --gin.TARGET_LENGTH=24 \
+        --gin.EVAL_PERIOD=50 "--gin.EVAL_SPLIT=validation[:600]" --gin.train_script.train.infer_eval_dataset_cfg=None ;;
+    ranking)
+      derived ranking candidates --gin.TRAIN_STEPS=25 --gin.BATCH_SIZE=8 --gin.INPUT_LENGTH=704 --gin.TARGET_LENGTH=8 \
+        --gin.EVAL_PERIOD=25 --gin.EVAL_STEPS=0 --gin.EVALUATOR_NUM_EXAMPLES=100 ;;
     squad_finetune)
       finetune "$1" plain squad --gin.BATCH_SIZE=4 --gin.TRAIN_STEPS=50 "${SQUAD_LENGTHS[@]}" \
         "--gin.EVAL_SPLIT=validation[:500]" ;;

@@ -149,7 +149,7 @@ class CustomTask(PairTask):
         return as_text(record["inputs"], "inputs"), next(iter(accepted), None), more
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         if not self.needs_predictions:
             return self.score_metrics(examples, scores)

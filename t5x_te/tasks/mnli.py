@@ -33,7 +33,7 @@ class Mnli(PairTask):
         return f"mnli hypothesis: {hypothesis} premise: {premise}", label, {}
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         """A prediction that is none of the three words is wrong, and is counted in `unparseable`."""
         labels = references(self, examples, predictions)

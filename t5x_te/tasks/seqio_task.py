@@ -137,7 +137,7 @@ class SeqioTask(Task):
         return self.registered.postprocess_fn(prediction_text, example=example.source, is_target=False)
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         """The task's own, on its own scale. Results that are not numbers, such as sample texts, are left out."""
         task = self.registered

@@ -49,7 +49,7 @@ class Squad(PairTask):
         return f"question: {question}{_CONTEXT}{context}", targets, {"answers": answers}
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         """`em` and `f1` are T5's, against answers spaced as the model learns to write them.
 

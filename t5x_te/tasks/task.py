@@ -138,7 +138,7 @@ class Task(abc.ABC):
         return prediction_text
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         """From 0 to 100, but for counts. `predictions` are as decoded, not postprocessed."""
         return {}

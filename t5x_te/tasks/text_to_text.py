@@ -355,7 +355,7 @@ class TextToText(PairTask):
         return word
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         if not self.needs_predictions:
             return self.score_metrics(examples, scores)

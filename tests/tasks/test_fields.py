@@ -87,6 +87,7 @@ def test_queries_with_any_number_of_negatives_train_alike_from_a_prepared_folder
     data = dataset(write_jsonl(tmp_path / "a.jsonl", QUERIES), RANKING)
     expected = [(candidates(row["query"], row["positive"], *row["negatives"]), []) for row in QUERIES]
     assert sorted(one_epoch(data)[: len(expected)]) == sorted(expected)
+    (tmp_path / "out").mkdir()
     write_shard(tmp_path / "out", data.tokens(BYTES).job(), "data", data.task.recipe(), {}, (0, 1))
     whole, _ = run(data, 6)
     _, positions = run(data, 2)

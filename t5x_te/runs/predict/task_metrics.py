@@ -43,7 +43,7 @@ class _Outputs:
 
     hypotheses: list[list[Hypothesis]]
     texts: list[str]
-    scores: list[float]
+    scores: list[Any]
 
 
 class TaskEvaluator:

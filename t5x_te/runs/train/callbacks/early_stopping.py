@@ -142,7 +142,8 @@ def check_watch(
         if not isinstance(data.task, FileTask):
             return
         example = next(data.examples(vocabulary))
-        names[data.task.name] = names.get(data.task.name, {}) | data.task.metrics([example], [""], [0.0])
+        score = [0.0] * len(example.pairs) if example.pairs else 0.0
+        names[data.task.name] = names.get(data.task.name, {}) | data.task.metrics([example], [""], [score])
     if not names:
         raise UserError(f"The run watches {watch.metric!r}, but evaluates nothing. Set EVAL_STEPS above 0.")
     _value(watch.metric, names)
