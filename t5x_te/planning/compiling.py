@@ -9,7 +9,7 @@ import jax
 
 from t5x_te.backends.devices import compute_capability
 from t5x_te.errors import UserError, first_line
-from t5x_te.model.flops import arranged_dense_flops, step_flops
+from t5x_te.model.flops import arranged_dense_flops
 from t5x_te.model.parameters import count_parameters
 from t5x_te.parallel.mesh import axis_sizes, batch_shards
 from t5x_te.parallel.xla_flags import compiler_options
@@ -33,6 +33,7 @@ class Plan:
     """What XLA compiled. Bytes and FLOPs are for one GPU and one step.
 
     Attributes:
+      reference_parameters: Those that a teacher or reference holds beside the model's.
       state_bytes: Weights, optimizer state and the batch; `temporary_bytes` is everything else.
       usable_bytes: The share of the GPU that JAX's allocator is given.
       model_flops: What the step needs, by `model.flops`; `flops` is what it does, by kind of matmul.
@@ -48,6 +49,7 @@ class Plan:
     gpu: str
     num_gpus: int
     parameters: int
+    reference_parameters: int
     mesh: dict[str, int]
     optimizer_shards: int
     batch_size: int
@@ -151,14 +153,15 @@ def make_plan(trainer: Trainer, gpu: str, batch_size: int, lengths: tuple[int, i
     memory: Any = compiled.memory_analysis()
     model, mesh, microbatches = trainer.objective.model, trainer.mesh, trainer.objective.microbatches
     rows = batch_size // batch_shards(mesh) // microbatches
-    needed = step_flops(model, *lengths)
-    in_gemms = arranged_dense_flops(model, *lengths) + needed.logits
+    needed = trainer.objective.flops(*lengths)
+    in_gemms = arranged_dense_flops(model, *lengths) + trainer.objective.reference_flops(*lengths).dense + needed.logits
     model_flops, gemm_flops = (n * batch_size // mesh.size for n in (needed.total, in_gemms))
     calls, sent = census.attention_calls(program), census.collectives(program)
     return Plan(
         gpu=gpu,
         num_gpus=mesh.size,
         parameters=count_parameters(model.architecture),
+        reference_parameters=sum(x.size for x in jax.tree.leaves(trainer.abstract_state.reference)),
         mesh=axis_sizes(mesh),
         optimizer_shards=mesh.shape["optimizer"],
         batch_size=batch_size,

@@ -12,6 +12,7 @@ from t5x_te.planning.gpus import compile_only_devices, usable_memory
 from t5x_te.planning.te_queries import answer_te_queries
 from t5x_te.runs.resolving import resolve_architecture
 from t5x_te.runs.settings import TrainRun
+from t5x_te.runs.train.reference import planned_shape
 from t5x_te.runs.train.remat import first_that_fits
 from t5x_te.runs.train.setup import (
     abstract_batch,
@@ -62,6 +63,7 @@ class Planner:
         run = dataclasses.replace(run, train_data=without_data(run.train_data, batch_shards(mesh)))
         self._run = without_needless_packing(run, mesh)
         self.architecture: Architecture = resolve_architecture(run.model, checkpoint)
+        self._reference = planned_shape(run)
         self._plans: dict[Layout, Plan] = {}
 
     def configured(self) -> Layout:
@@ -105,4 +107,4 @@ class Planner:
         return self._plans[layout]
 
     def _trainer(self, run: TrainRun) -> Trainer:
-        return make_trainer(run, self.architecture, make_mesh(run.model.mesh, self._devices))[0]
+        return make_trainer(run, self.architecture, make_mesh(run.model.mesh, self._devices), self._reference)[0]

@@ -55,7 +55,10 @@ def _model(plan: Plan) -> str:
     if plan.backend in _GEMMS:
         precision += f" with {_GEMMS[plan.backend]}"
     layers = "scanned" if plan.scan_layers else "unrolled"
-    return f"{plan.parameters / 1e6:,.1f}M parameters, {precision}, {layers}, remat {plan.remat_policy!r}"
+    text = f"{plan.parameters / 1e6:,.1f}M parameters, {precision}, {layers}, remat {plan.remat_policy!r}"
+    if plan.reference_parameters:
+        text += f"; a frozen teacher or reference of {plan.reference_parameters / 1e6:,.1f}M"
+    return text
 
 
 def _batch(plan: Plan) -> str:

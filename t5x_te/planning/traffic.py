@@ -24,7 +24,19 @@ def minimum_bytes(trainer: Trainer, batch_size: int, lengths: tuple[int, int]) -
     sharded = microbatches * _ring(fsdp) * (gathered + trained * width)
     rows = batch_size // batch_shards(trainer.mesh)
     activations = 2 * _ring(split) * rows * _vectors_reduced(arch, *lengths) * arch.emb_dim * width
-    return round(reduced + sharded + activations)
+    return round(reduced + sharded + activations + _reference_bytes(trainer, rows, lengths))
+
+
+def _reference_bytes(trainer: Trainer, rows: int, lengths: tuple[int, int]) -> float:
+    """For the forward pass of a teacher or reference."""
+    reference = trainer.objective.reference
+    if reference is None:
+        return 0
+    arch = reference.architecture
+    _, fsdp, split = axis_sizes(trainer.mesh).values()
+    gathered = trainer.objective.microbatches * _ring(fsdp) * count_parameters(arch) / split
+    activations = _ring(split) * rows * _vectors_reduced(arch, *lengths) * arch.emb_dim
+    return (gathered + activations) * jnp.dtype(reference.options.dtype).itemsize
 
 
 def _ring(gpus: int) -> float:
