@@ -20,6 +20,7 @@ from tests.support.manual import (
     blocks,
     brief_commands,
     shell_lines,
+    write_data_for_losses,
     write_my_data,
     write_my_text,
     write_reviews,
@@ -42,6 +43,7 @@ def workspace(tmp_path_factory, shared):
     folder = tmp_path_factory.mktemp("manual")
     write_my_data(folder)
     write_reviews(folder)
+    write_data_for_losses(folder)
     write_my_text(folder, shared / "data" / "text")
     shutil.copy(folder / "my_data" / "validation.csv", folder / "questions.csv")
     shutil.copytree(shared / "data" / "mnli", folder / "data" / "mnli")

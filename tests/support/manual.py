@@ -74,6 +74,17 @@ def write_my_text(folder, corpus):
         (folder / "my_text" / f"{split}.jsonl").write_text("".join(records))
 
 
+def write_data_for_losses(folder):
+    """The pairs, queries and rewards of the page on losses."""
+    words = ["river", "stone", "mill", "road", "field", "hill"]
+    pairs = [f"spell: {word},{' '.join(word)},{word}\n" for word in words]
+    (folder / "pairs.csv").write_text("inputs,chosen,rejected\n" + "".join(pairs))
+    rewards = [f"spell: {word},{' '.join(word)},{len(word) / 5}\n" for word in words]
+    (folder / "rewards.csv").write_text("inputs,targets,reward\n" + "".join(rewards))
+    queries = [{"query": word, "positive": f"a {word}", "negatives": ["a cat", "a dog"]} for word in words]
+    (folder / "queries.jsonl").write_text("".join(json.dumps(query) + "\n" for query in queries))
+
+
 def write_reviews(folder):
     """The `reviews/` of the guide to mixtures."""
     (folder / "reviews").mkdir()
