@@ -16,7 +16,7 @@ from t5x_te.backends.xla_fp8 import FORWARD_DTYPE, Scaling, Scalings, gemm_preci
 from t5x_te.kernels import interpreter, norm_gradient
 from t5x_te.kernels.operands import ElementwiseOp, Fp8Operand, QuantizeInputs
 from t5x_te.kernels.quantize import quantize
-from t5x_te.parallel.mesh import constrain, partition_spec
+from t5x_te.parallel.mesh import automatic_batch_shards, constrain, partition_spec
 
 Axes = tuple[str | None, str | None]  # logical, of a matrix's rows and columns
 
@@ -100,6 +100,8 @@ class Fp8Matmul:
 
     def quantize_kernel(self, kernel: jax.Array, scalings: Scalings) -> Fp8Operand:
         """The kernel's operand. Whatever multiplies by it first constrains it to the `gathered_axes`."""
+        if scalings[1].operand is not None:
+            return scalings[1].operand
         return self._operand(ElementwiseOp(), FORWARD_DTYPE, QuantizeInputs((kernel,)), scalings[1], self.axes)
 
     def forward(self, x8: Fp8Operand, kernel8: Fp8Operand, scalings: Scalings) -> jax.Array:
@@ -131,7 +133,7 @@ class Fp8Matmul:
 
     def kernel_gradient(self, saved: Saved, dy8: Fp8Operand) -> jax.Array:
         factor = gemm_factors(saved.scalings).kernel_gradient
-        return _gemm("it,pot->ipo", saved.x_transposed[0], dy8.transposed, factor)
+        return _kernel_gradient(self.gathered_axes, saved.x_transposed[0], dy8.transposed, factor)
 
     def scalings_gradient(self, saved: Saved, dy8: Fp8Operand) -> Any:
         """What the three quantisations measured, as the gradient of the scalings."""
@@ -187,9 +189,29 @@ def _sharded_operand(
 
 
 def _gemm(subscripts: str, a: jax.Array, b: jax.Array, factor: jax.Array, backward: bool = True) -> jax.Array:
+    # XLA folds the factor into the GEMM. Behind the barrier it stays in float32 there, and GEMMs that share `a` are not
+    # merged into one, for which their other operands would be copied.
+    a, factor = jax.lax.optimization_barrier((a, factor))
     scaled = jnp.einsum(subscripts, a, b, precision=gemm_precision(backward), preferred_element_type=jnp.bfloat16)
-    # XLA folds this factor into the GEMM. Behind the barrier it stays in float32 there.
-    return scaled * jax.lax.optimization_barrier(factor).astype(jnp.bfloat16)
+    return scaled * factor.astype(jnp.bfloat16)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _kernel_gradient(axes: Axes, x: jax.Array, dy: jax.Array, factor: jax.Array) -> jax.Array:
+    """Each device scales its own product, in the GEMM. XLA would sum across devices first, and scale in a kernel."""
+    product = functools.partial(_gemm, "it,pot->ipo")
+    if automatic_batch_shards() == 1:
+        return product(x, dy, factor)
+    mesh = jax.sharding.get_abstract_mesh()
+    batch, rows, columns = partition_spec(("batch", *axes), without=mesh.manual_axes)
+    products = jax.shard_map(
+        lambda *operands: product(*operands)[None],
+        in_specs=(PartitionSpec(rows, batch), PartitionSpec(None, columns, batch), PartitionSpec()),
+        out_specs=PartitionSpec(batch, rows, None, columns),
+        axis_names=set(mesh.auto_axes),
+        check_vma=False,
+    )(x, dy, factor)
+    return jax.lax.reduce_sum(products, (0,))
 
 
 @functools.partial(jax.jit, static_argnums=0)

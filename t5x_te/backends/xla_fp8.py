@@ -18,18 +18,26 @@ from flax.linen import fp8_ops
 from t5x_te.backends.base import FP8_COLLECTION
 from t5x_te.backends.plain import PlainBackend
 from t5x_te.backends.settings import BackendSettings
+from t5x_te.kernels.operands import Fp8Operand
 
 FORWARD_DTYPE = "float8_e4m3fn"
+KERNEL_NAMES = {"": "kernel", "_0": "wi_kernel", "_1": "wo_kernel"}  # by the postfix of their FP8 variables
+QUANTIZED = "_fp8"  # ends the name under which a module may find a kernel's `Fp8Operand`, beside the kernel
 
 _SCALE = "_scale"
 _HISTORY = "_amax_history"
 
 
 class Scaling(NamedTuple):
-    """Delayed scaling of one tensor: its scale [1], and slots whose gradient reports the tensor's amax."""
+    """Delayed scaling of one tensor: its scale [1], and slots whose gradient reports the tensor's amax.
+
+    A kernel that the step has already quantised with that scale comes with its `operand`. The kernel itself is then not
+    read, and only takes the gradient.
+    """
 
     scale: jax.Array
     amax: jax.Array
+    operand: Fp8Operand | None = None
 
     def gradient(self, amax: jax.Array) -> "Scaling":
         return Scaling(jnp.zeros_like(self.scale), jnp.broadcast_to(amax, self.amax.shape))
@@ -59,15 +67,17 @@ class XlaFp8Backend(PlainBackend):
         return _fp8_matmul(self.settings, x, kernel.astype(x.dtype), self.scalings(module, postfix))
 
     def scalings(self, module: nn.Module, postfix: str = "") -> Scalings:
-        def scaling(name: str) -> Scaling | None:
+        def scaling(name: str, operand: Fp8Operand | None = None) -> Scaling | None:
             if self.settings.scaling != "delayed":
                 return None
             return Scaling(
                 module.variable(FP8_COLLECTION, name + _SCALE, jnp.ones, 1).value,
                 module.variable(FP8_COLLECTION, name + _HISTORY, jnp.zeros, self.settings.amax_history_len).value,
+                operand,
             )
 
-        return scaling(f"x{postfix}"), scaling(f"kernel{postfix}"), scaling(f"grad{postfix}")
+        kernel8 = module.get_variable("params", KERNEL_NAMES[postfix] + QUANTIZED)
+        return scaling(f"x{postfix}"), scaling(f"kernel{postfix}", kernel8), scaling(f"grad{postfix}")
 
     def fp8_variables(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state with each history replaced by slots for the amax, which is all that the modules report."""
@@ -92,7 +102,8 @@ class XlaFp8Backend(PlainBackend):
         scales = jnp.concatenate([flat[name + _SCALE] for name in names])
         histories = jnp.concatenate([flat[name + _HISTORY] for name in names])
         amax = jnp.concatenate([measured[name + _HISTORY] for name in names]).max((1, 2))
-        histories = histories.at[:, 0].set(amax)
+        # Without the barrier, XLA would copy each tensor of the state before the kernel that reads and overwrites them.
+        scales, histories = jax.lax.optimization_barrier((scales, histories.at[:, 0].set(amax)))
         tables = {
             _SCALE: _scale_for(histories.max(1, keepdims=True), fp8_max / 2**self.settings.margin, scales),
             _HISTORY: jnp.roll(histories, -1, 1).at[:, 0].set(0),
@@ -120,7 +131,13 @@ def _scale_for(amax: jax.Array, fp8_max: jax.Array | float, fallback: jax.Array 
     return jnp.where(jnp.isfinite(scale) & (scale > 0), scale, fallback)
 
 
+def quantize_kernel(kernel: jax.Array, scale: jax.Array) -> Quantized:
+    return _quantize(kernel, FORWARD_DTYPE, Scaling(scale, jnp.zeros(())))
+
+
 def _quantize(x: jax.Array, dtype: str, scaling: Scaling | None) -> Quantized:
+    if scaling is not None and scaling.operand is not None:
+        return Quantized(scaling.operand.values.reshape(x.shape), 1 / scaling.scale[0], scaling.operand.amax)
     amax = jnp.abs(x).max().astype(jnp.float32)
     scale = _scale_for(amax, _fp8_max(dtype), 1.0) if scaling is None else scaling.scale[0]
     scale_inv = 1 / scale

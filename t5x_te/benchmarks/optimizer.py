@@ -69,7 +69,7 @@ class _Updates:
         self._grads = initial_parameters(architecture, seed=1)
         self.tensors = len(jax.tree.leaves(self._grads))
         self.parameters = count_parameters(architecture)
-        self.ours = self._in_place(lambda state, grads: trainer.update(state, grads, 1e-4))
+        self.ours = self._in_place(lambda state, grads: trainer.update(state, grads, 1e-4)[0])
         self.stock = self._in_place(_stock_update)
         self.copy = self._in_place(_copy_into_first_moment, _COPIES_PER_UPDATE)
 

@@ -66,6 +66,11 @@ class VariableLayout(NamedTuple):
         return self.join(axes_of, stack_axes)
 
 
+def stacked_path(path: str) -> str:
+    """The path that a variable of an unrolled layer has when the layers are stacked."""
+    return _LAYER.sub("/layers/", path)
+
+
 def variables(
     arch: Architecture, options: ModelOptions, holding: Collection[str] | None = None
 ) -> dict[str, VariableLayout]:
@@ -73,7 +78,7 @@ def variables(
     found: dict[str, VariableLayout] = {}
     for name, weight in weight_table(arch).items():
         unrolled, part = weight.fused if options.fuse_qkv_params else weight.unfused
-        path = _LAYER.sub("/layers/", unrolled) if options.scan_layers else unrolled
+        path = stacked_path(unrolled) if options.scan_layers else unrolled
         if path not in found:
             found[path] = VariableLayout([], has_layers=path != unrolled, has_parts=part is not None)
         layers = found[path].names

@@ -12,7 +12,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from t5x_te.backends.base import FP8_COLLECTION, Backend
-from t5x_te.model import layout
+from t5x_te.backends.xla_fp8 import QUANTIZED, XlaFp8Backend
+from t5x_te.model import fp8_operands, layout
 from t5x_te.model.architecture import Architecture
 from t5x_te.model.lora import Lora, WithAdapters, arrange_factors, factor_specs
 from t5x_te.model.network import T5
@@ -73,7 +74,8 @@ class Model:
         else:
             rngs["dropout"] = dropout_key
         if not options.scan_layers:
-            fp8 = layout.unstack_layers(fp8)
+            cast_once = "dense" in self.backend.fused
+            fp8 = fp8_operands.unstack_with_one_memory_scale(fp8) if cast_once else layout.unstack_layers(fp8)
         variables = {"params": weights, FP8_COLLECTION: fp8}
         backend: Any = WithAdapters(self.backend) if self.lora else self.backend
         with self.tracing():
@@ -88,10 +90,33 @@ class Model:
     @jax.named_scope("weights")
     def weights(self, params: Tree) -> Tree:
         """`params` arranged, cast and gathered for computing, under `jit`. `layout.add` adds any frozen weights."""
+        return self._gathered(layout.cast_kernels(self.arrange(params), self.options.dtype))
+
+    @jax.named_scope("weights")
+    def step_weights(self, params: Tree, fp8: Tree, microbatches: int) -> tuple[Tree, Tree]:
+        """`weights`, and FP8 operands of the layers' kernels to `layout.add` to them, where those save work.
+
+        A device then quantises only its own shard, once for all microbatches, and the kernels are gathered in FP8.
+        Frozen kernels are left to their modules, as operands that last the whole step would double their memory.
+        """
         arch = self.architecture
         options = self.options
-        arranged = layout.cast_kernels(self.arrange(params), options.dtype)
-        if jax.sharding.get_abstract_mesh().shape.get("optimizer", 1) == 1:
+        # Transformer Engine's modules quantise for themselves, and under current scaling no scale is known ahead.
+        takes_operands = isinstance(self.backend, XlaFp8Backend) and self.has_fp8_state
+        if not takes_operands or _optimizer_shards() == microbatches == 1:
+            return self.weights(params), {}
+        arranged = self.as_stored(layout.cast_kernels(self.arrange(params), options.dtype))
+        frozen = layout.variables(arch, options, holding=self.frozen)
+        values, amax = fp8_operands.quantize_kernels(arranged, fp8, without=frozen)
+        gathered = flatten(self._gathered(unflatten(flatten(arranged) | values)))
+        operands = {path + QUANTIZED: fp8_operands.kernel_operand(gathered[path], amax[path]) for path in values}
+        unread = flatten(layout.constrain_arranged(arch, options, arranged))
+        return unflatten(gathered | {path: unread[path] for path in values}), unflatten(operands)
+
+    def _gathered(self, arranged: Tree) -> Tree:
+        arch = self.architecture
+        options = self.options
+        if _optimizer_shards() == 1:
             return layout.constrain_arranged(arch, options, arranged)
         # The embedding is only ever read in `dtype`, so it is gathered in that too.
         arranged = self.as_stored(_with_embedding_in(options.dtype, arranged))
@@ -137,6 +162,10 @@ class Model:
     def param_shardings(self, mesh: Mesh) -> Tree:
         specs = self.trained_specs.items()
         return unflatten({name: sharding(mesh, *stored_axes(mesh, spec.shape, spec.axes)) for name, spec in specs})
+
+
+def _optimizer_shards() -> int:
+    return jax.sharding.get_abstract_mesh().shape.get("optimizer", 1)
 
 
 def _with_embedding_in(dtype: str, weights: Tree) -> Tree:

@@ -29,7 +29,11 @@ def _clipping(limit: float | None) -> optax.GradientTransformation:
     """As `optax.clip_by_global_norm`, whose division of every gradient XLA stores in full instead of fusing it."""
     if limit is None:
         return optax.identity()
-    return optax.stateless(lambda grads, _: optax.tree.scale(limit / jnp.maximum(optax.tree.norm(grads), limit), grads))
+
+    def update(grads: Any, state: Any, params: Any = None, *, norm_of: Any = optax.tree.norm, **_: Any) -> Any:
+        return optax.tree.scale(limit / jnp.maximum(norm_of(grads), limit), grads), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
 
 
 @dataclasses.dataclass(frozen=True)

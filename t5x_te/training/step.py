@@ -18,10 +18,12 @@ from t5x_te.model.network import Features
 from t5x_te.model.parameters import Tree
 from t5x_te.parallel.mesh import sharding
 from t5x_te.parallel.xla_flags import step_options
+from t5x_te.training.gradient_norm import KnownNorm, global_norm
 from t5x_te.training.gradients import Objective
 from t5x_te.training.metrics import Totals, batch_totals
 from t5x_te.training.optimizers import Optimizer
 from t5x_te.training.state import TrainState, abstract_state, shardings_of
+from t5x_te.training.update_groups import in_update_groups
 
 TrainStep = Callable[[TrainState, Features, np.float32], tuple[TrainState, Totals]]
 
@@ -99,18 +101,25 @@ class Trainer:
         dropout_key = jax.random.fold_in(jax.random.key(state.seed), state.step)
         sums, grads, fp8 = self.objective.gradients(state.params, state.fp8, batch, dropout_key, state.frozen)
         totals = batch_totals(self.objective.loss, batch, sums, self.objective.model.architecture.pad_id)
-        with jax.named_scope("optimizer"):
-            totals["gradient_norm"] = optax.tree.norm(grads)
+        updated, totals["gradient_norm"] = self.update(state, grads, learning_rate)
         applied_rate = self.optimizer.applied_rate(learning_rate, state.step, state.optimizer)
         if applied_rate is not None:
             totals["learning_rate"] = applied_rate
-        return self.update(state, grads, learning_rate).replace(fp8=fp8), totals
+        return updated.replace(fp8=fp8), totals
 
     @jax.named_scope("optimizer")
-    def update(self, state: TrainState, grads: Tree, learning_rate: jax.Array | float) -> TrainState:
-        transformation = self.optimizer.transformation(learning_rate)
-        updates, slots = transformation.update(grads, state.optimizer, state.params)
-        return state.replace(step=state.step + 1, params=optax.apply_updates(state.params, updates), optimizer=slots)
+    def update(self, state: TrainState, grads: Tree, learning_rate: jax.Array | float) -> tuple[TrainState, jax.Array]:
+        """The state after the optimizer's step, and the gradient's norm before any clipping."""
+        shardings = shardings_of(self.abstract_state.params)
+        norm = global_norm(grads, shardings, self.mesh)
+        if on_gpu(self.mesh):
+            grads = in_update_groups(grads, shardings)
+        transformation = optax.with_extra_args_support(self.optimizer.transformation(learning_rate))
+        updates, slots = transformation.update(
+            grads, state.optimizer, state.params, norm_of=KnownNorm(grads, norm).norm_of
+        )
+        params = optax.apply_updates(state.params, updates)
+        return state.replace(step=state.step + 1, params=params, optimizer=slots), norm
 
 
 def _place(value: Any, where: jax.sharding.Sharding) -> jax.Array:
