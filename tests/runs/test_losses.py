@@ -13,6 +13,7 @@ import t5x_te
 from t5x_te.checkpoints.conversion import convert
 from t5x_te.checkpoints.layers import with_layers
 from t5x_te.checkpoints.opening import open_checkpoint, peek_architecture
+from t5x_te.checkpoints.writer import CheckpointWriter
 from t5x_te.data.vocabulary import ByteVocabulary
 from t5x_te.errors import UserError
 from t5x_te.model.parameters import count_parameters, flatten
@@ -172,13 +173,16 @@ def test_a_resume_with_another_teacher_reference_or_loss_stops(settings, files, 
     assert train(again, _Summing().engine) == "finished"
 
 
-def test_a_teacher_with_another_vocabulary_is_refused(settings, tmp_path):
+def test_a_teacher_with_another_vocabulary_is_refused(settings, files, tmp_path):
+    params = {f"params/{name}": value for name, value in flatten(tiny_params(STUDENT)).items()}
+    with CheckpointWriter(tmp_path / "sentinels", STUDENT, ByteVocabulary(extra_ids=100)) as writer:
+        writer.save(0, params)
     wider = dataclasses.replace(STUDENT, vocab_size=1024)
-    save_weights(tmp_path / "unknown", wider, flatten(tiny_params(wider)), vocabulary=None)
-    save_weights(tmp_path / "bytes", STUDENT, flatten(tiny_params(STUDENT)), vocabulary=ByteVocabulary())
-    save_weights(tmp_path / "sentinels", STUDENT, flatten(tiny_params(STUDENT)), vocabulary=ByteVocabulary(100))
-    for teacher in ("unknown", "bytes"):
-        macros = {"INITIAL_CHECKPOINT_PATH": tmp_path / "sentinels", "TEACHER_CHECKPOINT_PATH": tmp_path / teacher}
+    convert(save_weights(tmp_path / "wider", wider, flatten(tiny_params(wider))), tmp_path / "unnamed", "hf")
+    for tokenizer_file in (tmp_path / "unnamed").glob("*token*"):
+        tokenizer_file.unlink()
+    for teacher in (files / "student", tmp_path / "unnamed"):
+        macros = {"INITIAL_CHECKPOINT_PATH": tmp_path / "sentinels", "TEACHER_CHECKPOINT_PATH": teacher}
         with pytest.raises(UserError, match="has another vocabulary"):
             plan_training(settings(LOSS="distillation", **macros))
 
