@@ -11,6 +11,7 @@ SUITES = {
     "train": "a T5-1.1-small step against the machine's matmul rate and against transformers",
     "packing": "MNLI examples a second, packed against padded",
     "lora": "LoRA on MNLI against transformers with PEFT",
+    "losses": "DPO and distillation on MNLI against the same losses in transformers",
     "finetune": "a whole run with only its epochs set, and its score, against transformers' Trainer",
     "predict": "t5-small's predictions against transformers' generate",
     "guided": "decoding that is held to choices or a pattern, against the same without",

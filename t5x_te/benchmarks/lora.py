@@ -3,22 +3,20 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
 from t5x_te.benchmarks.harness import Contender, Figure, Report, alternate, require_peers
 from t5x_te.benchmarks.lora_peer import PEER_PACKAGES, Pair, by_length, peer_versions, peft_rounds, unpacked
-from t5x_te.benchmarks.steps import shipped_run
+from t5x_te.benchmarks.steps import shipped_run, training_rounds
 from t5x_te.errors import UserError, require_count
-from t5x_te.parallel.mesh import put_batch
 from t5x_te.runs.settings import TrainRun
 from t5x_te.runs.train.plan import TrainPlan, plan_training
-from t5x_te.runs.train.restore import restore_state
-from t5x_te.runs.train.setup import abstract_batch, lengths_of
-from t5x_te.training.schedules import LearningRates
+from t5x_te.runs.train.setup import lengths_of
 
 _OURS = "t5x_te"
 _PEER = "transformers with PEFT"
@@ -55,7 +53,7 @@ def run(args: argparse.Namespace) -> Report:
 
     with contextlib.ExitStack() as stack:
         contenders = {
-            _OURS: stack.enter_context(Contender(_our_rounds, macros, args.steps)),
+            _OURS: stack.enter_context(Contender(training_rounds, functools.partial(_run, macros), args.steps)),
             _PEER: stack.enter_context(Contender(peft_rounds, peer, rounds)),
         }
         timings = alternate(contenders, args.repeats)
@@ -111,20 +109,3 @@ def peer_settings(plan: TrainPlan, steps: int) -> dict[str, Any]:
 
 def _run(macros: Mapping[str, Any]) -> TrainRun:
     return shipped_run("examples/mnli_lora.gin", **macros, EVAL_PERIOD=0, WATCH_METRIC=None)
-
-
-def _our_rounds(macros: Mapping[str, Any], steps: int) -> Callable[[], None]:
-    """A function that trains one round, from the checkpoint and through the input pipeline, as `train` does."""
-    plan = plan_training(_run(macros))
-    state = restore_state(plan, plan.trainer, plan.start).state
-    learning_rates = map(LearningRates(plan.schedule).after, itertools.count(plan.start.step))
-    batches = plan.run.train_data.train_batches(plan.vocabulary, plan.seed)
-    train_step = plan.trainer.compile(abstract_batch(plan.trainer, plan.run.train_data))
-
-    def one_round() -> None:
-        nonlocal state
-        for _ in range(steps):
-            state, _totals = train_step(state, put_batch(plan.mesh, next(batches)), next(learning_rates))
-        jax.block_until_ready(state.params)
-
-    return one_round

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-Pair = tuple[list[int], list[int]]  # an example's input and target ids
+Pair = tuple[list[int], ...]  # the ids of an example's inputs, and of each of its targets
 
 PEER_PACKAGES = "torch", "transformers", "peft"
 
 _IGNORED = -100  # as a label
 
 
-def peer_versions() -> dict[str, str]:
-    return {name: importlib.metadata.version(name) for name in PEER_PACKAGES}
+def peer_versions(packages: Sequence[str] = PEER_PACKAGES) -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in packages}
 
 
 def unpacked(batch: Mapping[str, np.ndarray]) -> list[Pair]:
@@ -25,7 +25,9 @@ def unpacked(batch: Mapping[str, np.ndarray]) -> list[Pair]:
         return [row[segments == n].tolist() for row, segments in rows for n in range(1, segments.max() + 1)]
 
     inputs = side("encoder_input_tokens", "encoder_segment_ids")
-    return list(zip(inputs, side("decoder_target_tokens", "decoder_segment_ids"), strict=True))
+    targets = side("decoder_target_tokens", "decoder_segment_ids")
+    each = len(targets) // len(inputs)
+    return list(zip(inputs, *(targets[field::each] for field in range(each)), strict=True))
 
 
 def by_length(pairs: Sequence[Pair], size: int) -> list[list[Pair]]:

@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +15,11 @@ from t5x_te.model.parameters import initial_parameters
 from t5x_te.parallel.mesh import make_mesh, put_batch
 from t5x_te.runs.resolving import resolve
 from t5x_te.runs.settings import TrainRun
+from t5x_te.runs.train.plan import plan_training
+from t5x_te.runs.train.restore import restore_state
 from t5x_te.runs.train.setup import abstract_batch, make_trainer
 from t5x_te.training.metrics import add_totals
+from t5x_te.training.schedules import LearningRates
 from t5x_te.training.state import shardings_of
 
 _LEARNING_RATE = np.float32(1e-4)
@@ -36,6 +41,23 @@ def synthetic_run(size: str, rows: int, **macros: Any) -> TrainRun:
     run = shipped_run(*files, BATCH_SIZE=rows, VOCABULARY="bytes", TASK_FEATURE_LENGTHS=lengths, **macros)
     # Bytes only spare a download. The embedding keeps the model's size, and does not shrink to fit them.
     return dataclasses.replace(run, model=dataclasses.replace(run.model, vocab_size_is_default=False))
+
+
+def training_rounds(make_run: Callable[[], TrainRun], steps: int) -> Callable[[], None]:
+    """A function that trains one round, from the checkpoint and through the input pipeline, as `train` does."""
+    plan = plan_training(make_run())
+    state = restore_state(plan, plan.trainer, plan.start).state
+    learning_rates = map(LearningRates(plan.schedule).after, itertools.count(plan.start.step))
+    batches = plan.run.train_data.train_batches(plan.vocabulary, plan.seed)
+    train_step = plan.trainer.compile(abstract_batch(plan.trainer, plan.run.train_data))
+
+    def one_round() -> None:
+        nonlocal state
+        for _ in range(steps):
+            state, _totals = train_step(state, put_batch(plan.mesh, next(batches)), next(learning_rates))
+        jax.block_until_ready(state.params)
+
+    return one_round
 
 
 class Steps:

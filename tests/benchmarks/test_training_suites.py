@@ -55,6 +55,21 @@ def test_lora(tmp_path, mnli_data):
         assert len(results["details"]["cpu_seconds"][timing["name"]]) == 2
 
 
+@pytest.mark.slow
+def test_losses(tmp_path, mnli_data):
+    pytest.importorskip("transformers")
+    architecture = dataclasses.replace(TINY, vocab_size=384, num_encoder_layers=1, num_decoder_layers=1)
+    convert(save_weights(tmp_path / "native", architecture, flatten(tiny_params(architecture))), tmp_path / "hf", "hf")
+    flags = f"--data={mnli_data}", f"--model={tmp_path / 'hf'}", "--student_layers=1", "--repeats=1", "--json=out.json"
+    run_module("benchmark", "losses", *flags, cwd=tmp_path)
+    results = json.loads((tmp_path / "out.json").read_text())
+    figures = {figure["name"]: figure["value"] for figure in results["figures"]}
+    seconds = {timing["name"]: timing["median"] for timing in results["timings"]}
+    for loss in ("dpo", "distillation"):
+        ratio = seconds[f"{loss}: transformers"] / seconds[f"{loss}: t5x_te"]
+        assert figures[f"{loss}: speed against transformers"] == pytest.approx(ratio)
+
+
 def test_the_timed_model_has_its_public_size():
     architecture, _, _ = resolve(synthetic_run("small", rows=1).model, None)
     assert count_parameters(architecture) == pytest.approx(77.0e6, rel=2e-3)
