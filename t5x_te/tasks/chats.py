@@ -1,7 +1,6 @@
 """A chat's turns as inputs and targets, from OpenAI's `role` and `content` or ShareGPT's `from` and `value`."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,6 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation"), "tool"),
 }
-_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{(.*,)?\s*["'](role|from)["']\s*:""", re.DOTALL)
 
 
 class Turn(NamedTuple):
@@ -80,10 +78,11 @@ def last_exchange(turns: Sequence[Turn]) -> tuple[str, str | None]:
 
 def is_chat(value: Any) -> bool:
     """Whether a value, which might as well be any text, is a turn or a list of turns."""
-    if isinstance(value, str):
-        return bool(_WRITTEN_CHAT.match(value))
-    first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, Mapping) and bool(first.keys() & {"role", "from"})
+    try:
+        first = next(iter(as_list(value, "the chat")), None)
+    except BadRecord:
+        return False
+    return isinstance(first, Mapping) and bool(first.keys() & {"role", "from"} and first.keys() & {"content", "value"})
 
 
 def prompt_and_answers(prompt: Any, answers: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -23,7 +23,8 @@ from t5x_te.data.records import (
 from t5x_te.data.split import Item
 from t5x_te.errors import UserError, suggest
 from t5x_te.tasks import ranking
-from t5x_te.tasks.task import WEIGHT_FIELD, WEIGHT_REMEDY, Example, PairTask, pair_item, references
+from t5x_te.tasks.pair_task import WEIGHT_FIELD, WEIGHT_REMEDY, PairTask, pair_item, references
+from t5x_te.tasks.task import Example
 
 _REMEDY = "Correct PREPROCESSOR, or have it return None for rows that are to be left out"
 

@@ -15,8 +15,9 @@ from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.errors import UserError
 from t5x_te.tasks import compound
 from t5x_te.tasks.data_checks import LENGTH_MACROS, DataChecks, Tolerance
+from t5x_te.tasks.pair_task import PairTask
 from t5x_te.tasks.span_corruption import SpanCorruption
-from t5x_te.tasks.task import Encoded, Example, Lengths, PairTask, Task
+from t5x_te.tasks.task import Encoded, Example, Lengths, Task
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from t5x_te.data.records import BadRecord, Names, Record, Unlabelled, as_text, is_blank, label_key
 from t5x_te.data.split import UnknownLabel
-from t5x_te.tasks.task import Example, PairTask, references
+from t5x_te.tasks.pair_task import PairTask, references
+from t5x_te.tasks.task import Example
 
 LABELS = ("entailment", "neutral", "contradiction")
 _SPELLINGS = {**dict(zip(LABELS, LABELS, strict=True)), **dict(zip("012", LABELS, strict=True)), "-": None, "-1": None}

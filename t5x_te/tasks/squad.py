@@ -9,7 +9,8 @@ from typing import Any
 
 from t5x_te.data.records import BadRecord, Names, Record, as_text, is_blank
 from t5x_te.tasks import metrics
-from t5x_te.tasks.task import Example, PairTask, references
+from t5x_te.tasks.pair_task import PairTask, references
+from t5x_te.tasks.task import Example
 
 NO_ANSWER = "unanswerable"  # The target where the paragraph has no answer, as in Flan.
 

@@ -6,37 +6,21 @@ import functools
 import json
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from t5x_te.data.fields import PAIR, PREFERENCE, WEIGHT, Compound, Fields
+from t5x_te.data.fields import PAIR, Compound, Fields
 from t5x_te.data.files import DataPath, Found, files_in, find_sources, require_data_path
 from t5x_te.data.names import LeftOut
-from t5x_te.data.records import (
-    OTHER_COLUMNS,
-    Columns,
-    Names,
-    ReadOptions,
-    Record,
-    RecordSource,
-    as_json,
-    as_text,
-    damaged,
-    is_blank,
-)
+from t5x_te.data.records import Columns, Names, ReadOptions, Record, RecordSource
 from t5x_te.data.split import Item, parse_split, sliced
 from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.errors import UserError, suggest
-from t5x_te.tasks import compound, ranking
-from t5x_te.tasks.cells import as_number
 
 Lengths = Mapping[str, int]
 Encoded = tuple[np.ndarray, Any] | Compound  # Ids of inputs, and of targets or None; with EOS, and not yet cut.
-
-WEIGHT_FIELD = "{weight}"  # No template can name it.
-WEIGHT_REMEDY = {WEIGHT_FIELD: "correct WEIGHT_COLUMN"}
 
 
 @dataclasses.dataclass
@@ -171,7 +155,7 @@ class FileTask(Task):
         require_task_name(self.name)
         _ = self.read_options
         mapping = {} if self.columns is None else self.columns
-        if not isinstance(mapping, Mapping) or not _are_names_or_positions(mapping.values()):
+        if not isinstance(mapping, Mapping) or not are_names_or_positions(mapping.values()):
             raise UserError(
                 f"COLUMNS is {mapping!r}; give a dict from the task's fields to the names of their columns or, for a "
                 "table with no header, to their positions from 0."
@@ -265,158 +249,7 @@ class FileTask(Task):
         return ReadOptions(self.skip_bad_rows, self.encoding, self.quoting, self.max_record_mb, self.json_key)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PairTask(FileTask):
-    """Each record is one example: a text of inputs and a text of targets, or whatever else its loss reads.
-
-    Attributes:
-      loss_fields: Set by `for_loss`.
-      weight_column: As WEIGHT_COLUMN.
-    """
-
-    loss_fields: Fields = PAIR
-    weight_column: str | int | None = None
-    reads_any_targets: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.weight_column is None:
-            return
-        if self.weight_column == "" or not _are_names_or_positions([self.weight_column]):
-            raise UserError(f"WEIGHT_COLUMN is {self.weight_column!r}; give a column's name, or its position from 0.")
-        if WEIGHT in (*self.loss_fields.targets, *self.loss_fields.scalars):
-            raise UserError(f"LOSS reads a field {WEIGHT!r} itself. Leave WEIGHT_COLUMN out, or rename that field.")
-
-    @functools.cached_property
-    def fields(self) -> Fields:  # type: ignore[override]
-        if self.weight_column is None:
-            return self.loss_fields
-        return dataclasses.replace(self.loss_fields, scalars=(*self.loss_fields.scalars, WEIGHT))
-
-    def for_loss(self, fields: Fields) -> Self:
-        if not (fields.has_usual_targets or self.reads_any_targets):
-            return super().for_loss(fields)
-        return self if fields == self.loss_fields else dataclasses.replace(self, loss_fields=fields)
-
-    def weighted_by(self, column: str | int) -> Self:
-        return dataclasses.replace(self, weight_column=column)
-
-    @property
-    def needs_predictions(self) -> bool:
-        return True
-
-    @property
-    def needs_scores(self) -> bool:
-        return self.fields.are_candidates or self.fields.targets == PREFERENCE.targets
-
-    def field_names(self) -> list[str]:
-        return [*super().field_names(), *self.loss_fields.scalars]
-
-    def wanted_columns(self, targets_optional: bool) -> Columns:
-        columns = super().wanted_columns(targets_optional)
-        if targets_optional:
-            return columns
-        required = {**columns.required, **self.scalar_columns()}
-        return dataclasses.replace(columns, required=required, remedies=WEIGHT_REMEDY)
-
-    def scalar_columns(self) -> dict[str, Names]:
-        columns = {field: self.column_names(field, (field,)) for field in self.loss_fields.scalars}
-        return columns if self.weight_column is None else columns | {WEIGHT_FIELD: (str(self.weight_column),)}
-
-    @abc.abstractmethod
-    def texts(self, record: Record, targets_optional: bool) -> tuple[str, str | None, Record]:
-        """Inputs, targets, and what to keep with the example beside its identifiers."""
-
-    def items(self, record: Record, targets_optional: bool) -> Sequence[Item]:
-        if targets_optional and all(is_blank(record[field]) for field in self.input_fields()):
-            return (pair_item(record, "", None, {}),)  # Every record gets a prediction, so that none shifts.
-        return (self.with_scalars(pair_item(record, *self.texts(record, targets_optional)), record, targets_optional),)
-
-    def with_scalars(self, item: Item, record: Record, targets_optional: bool) -> Item:
-        if targets_optional or not self.fields.scalars:
-            return item
-        return item._replace(targets=compound.Parts([item.targets], self.scalars(record)))
-
-    def scalars(self, record: Record) -> list[float]:
-        values = [as_number(record[field], field) for field in self.loss_fields.scalars]
-        if self.weight_column is None:
-            return values
-        weight = as_number(record[WEIGHT_FIELD], "the weight")
-        if weight < 0:
-            raise damaged(f"the weight is {weight:g}, which is negative")
-        return [*values, weight]
-
-    def answered_item(self, record: Record, inputs: str) -> Item:
-        """With the record's text for each of the loss's targets."""
-        if empty := [field for field in self.fields.targets if is_blank(record[field])]:
-            raise damaged(f"{empty[0]} is empty")
-        answers = {field: as_text(record[field], field) for field in self.fields.targets}
-        return _parts_item(record, inputs, list(answers.values()), self.scalars(record), answers)
-
-    def ranked_items(self, record: Record, fill: Callable[[str], str], targets_optional: bool) -> list[Item]:
-        """`fill` puts a document into the template with the record's query."""
-        query = fill("")  # It decides a record's side of VALIDATION_FRACTION, and groups the metrics.
-        if targets_optional:
-            texts, kept = ranking.documents_to_score(record)
-            return [_parts_item(record, query, list(map(fill, texts)), [], kept)]
-        scalars = self.scalars(record)
-        lists = ranking.labelled_lists(record)
-        return [_parts_item(record, query, list(map(fill, texts)), scalars, {"documents": texts}) for texts in lists]
-
-    def encode(
-        self, items: Sequence[Item], vocabulary: Vocabulary, lengths: Lengths | None, rng: np.random.Generator
-    ) -> list[Encoded]:
-        most = self.longest_text(lengths)
-        inputs = vocabulary.encode_marked([item.inputs[:most] for item in items])
-        if self.fields != PAIR and any(isinstance(item.targets, compound.Parts) for item in items):
-            return compound.encode(inputs, [item.targets for item in items], self.fields, vocabulary, most)
-        distinct = list({item.targets for item in items} - {None})  # Labels repeat.
-        targets = dict(zip(distinct, vocabulary.encode_marked([text[:most] for text in distinct]), strict=True))
-        return [(ids, targets.get(item.targets)) for ids, item in zip(inputs, items, strict=True)]
-
-    def examples(self, items: Sequence[Item], encoded: Sequence[Encoded], vocabulary: Vocabulary) -> list[Example]:
-        examples = []
-        for item, ids in zip(items, encoded, strict=True):
-            record = as_json(item.record)
-            columns = record.pop(OTHER_COLUMNS, {})
-            pairs = ids.pairs() if isinstance(ids, Compound) else [ids]
-            text = item.targets.texts[0] if isinstance(ids, Compound) else item.targets
-            example = Example(*pairs[0], item.inputs, text, record, columns=columns, vocabulary=vocabulary)
-            if isinstance(ids, Compound) and self.fields.has_several_targets:
-                example.pairs = pairs
-            if self.fields.are_candidates:
-                example.targets_text = None
-            examples.append(example)
-        return examples
-
-    def score_metrics(self, examples: Sequence[Example], scores: Any) -> dict[str, float]:
-        """`scores` has a list for each example: its candidates' scores, or its answers' log-likelihoods."""
-        if not self.needs_scores:
-            return {}
-        if self.fields.are_candidates:
-            return ranking.metrics([e.inputs_text for e in examples], [e.record["documents"] for e in examples], scores)
-        return {"likelihood_accuracy": 100 * float(np.mean([chosen > rejected for chosen, rejected in scores]))}
-
-    def _text_settings(self) -> dict[str, Any]:
-        weights = None if self.weight_column is None else str(self.weight_column)
-        fields = None if self.loss_fields == PAIR else self.loss_fields
-        return super()._text_settings() | {"loss_fields": fields, "weight_column": weights}
-
-
-def _parts_item(record: Record, inputs: str, texts: Sequence[str], scalars: Sequence[float], more: Record) -> Item:
-    """As `pair_item`, with any number of targets or candidates."""
-    item = pair_item(record, inputs, None, more)
-    parts = compound.Parts(texts, scalars) if texts else None
-    return item._replace(size=item.size + sum(map(len, texts)), targets=parts)
-
-
-def pair_item(record: Record, inputs: str, targets: str | None, more: Record) -> Item:
-    """An example of `record`, which keeps its identifiers and `more`."""
-    kept = {field: record[field] for field in ("idx", "id", OTHER_COLUMNS) if field in record}
-    return Item(len(inputs) + len(targets or ""), inputs, targets, {**kept, **more})
-
-
-def _are_names_or_positions(columns: Collection[Any]) -> bool:
+def are_names_or_positions(columns: Collection[Any]) -> bool:
     are_positions = all(type(column) is int and column >= 0 for column in columns)
     return are_positions or all(isinstance(column, str) for column in columns)
 
@@ -424,13 +257,3 @@ def _are_names_or_positions(columns: Collection[Any]) -> bool:
 def require_task_name(name: object) -> None:
     if not isinstance(name, str) or not name or "/" in name:
         raise UserError(f"A task's name is {name!r}; use a word without '/', as output files are named after it.")
-
-
-def references(task: Task, examples: Sequence[Example], predictions: Sequence[str]) -> list[Any]:
-    """Each example's target, or its list of them, once it is certain that each has one and a prediction."""
-    if not examples or len(examples) != len(predictions):
-        raise UserError(f"Cannot score {len(predictions)} prediction(s) against {len(examples)} example(s).")
-    texts = [e.record.get("references", e.targets_text) for e in examples if e.targets_text is not None]
-    if len(texts) != len(examples):
-        raise UserError(f"Some examples of {task.name} have no answer to score against. Use infer for such data.")
-    return texts

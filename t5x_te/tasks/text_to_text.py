@@ -13,7 +13,8 @@ from t5x_te.data.split import Item, UnknownLabel
 from t5x_te.errors import UserError, require_choice
 from t5x_te.tasks import chats, ranking
 from t5x_te.tasks.metrics import TEXT_METRICS, classification, exact_match
-from t5x_te.tasks.task import Example, PairTask, pair_item, references
+from t5x_te.tasks.pair_task import PairTask, pair_item, references
+from t5x_te.tasks.task import Example
 
 _USUAL_NAMES = {"inputs": ("inputs", "input"), "targets": ("targets", "target")}
 _CHAT_NAMES = ("messages", "conversations", "conversation")

@@ -162,6 +162,12 @@ def test_preferences_are_read_as_trl_and_alpaca_have_them(tmp_path):
     assert [example.inputs_text for example in asked] == ["q"] * len(rows)
 
 
+def test_answers_that_only_look_like_chats_stay_text(tmp_path):
+    row = {"inputs": "q", "chosen": '[{"role": "admin"}]', "rejected": '[{"role": ]'}
+    found = read(write_jsonl(tmp_path / "a.jsonl", [row]), PREFERENCE)
+    assert found == [([(1, "q", row["chosen"]), (2, "q", row["rejected"])], [])]
+
+
 def test_weights_and_a_losss_own_columns_reach_the_batch_from_any_task(tmp_path):
     path = write_csv(tmp_path / "a.csv", [["inputs", "targets", "W", "r"], ["a", "b", "0,25", "TRUE"]], ";")
     found = read(path, Fields(scalars=("reward",)), columns={"reward": "r"}, weight_column="w")

@@ -27,7 +27,8 @@ from t5x_te.runs.predict.output import Mark, OutputFile
 from t5x_te.runs.predict.tables import Table, write_table
 from t5x_te.runs.settings import table_workspace
 from t5x_te.tasks.dataset import Dataset
-from t5x_te.tasks.task import FileTask, PairTask
+from t5x_te.tasks.pair_task import PairTask
+from t5x_te.tasks.task import FileTask
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from t5x_te.checkpoints.info import BatchShape
 from t5x_te.data.packing import FEATURES, MAX_SEGMENTS
 from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.tasks.dataset import Dataset
-from t5x_te.tasks.task import PairTask
+from t5x_te.tasks.pair_task import PairTask
 
 logger = logging.getLogger(__name__)
 
