@@ -145,9 +145,9 @@ with_loss() {
 student() {
   local teacher=()
   [[ $1 == alone ]] || teacher=(--gin.LOSS=distillation --gin.TEACHER_CHECKPOINT_PATH=google/flan-t5-small)
-  with_loss "student_$1" squad --gin.INITIAL_LAYERS=4 --gin.TRAIN_STEPS=80 --gin.Z_LOSS=0.0 \
+  with_loss "student_$1" squad --gin.INITIAL_LAYERS=4 --gin.TRAIN_STEPS=40 --gin.Z_LOSS=0.0 \
     "--gin.TEMPLATE='question: {question} context: {context}'" "--gin.COLUMNS={'targets': 'answers.text.0'}" \
-    --gin.BATCH_SIZE=4 --gin.INPUT_LENGTH=512 --gin.TARGET_LENGTH=32 --gin.EVAL_PERIOD=80 --gin.EVAL_STEPS=24 \
+    --gin.BATCH_SIZE=4 --gin.INPUT_LENGTH=512 --gin.TARGET_LENGTH=32 --gin.EVAL_PERIOD=40 --gin.EVAL_STEPS=20 \
     --gin.train_script.train.infer_eval_dataset_cfg=None "${teacher[@]}"
 }
 
@@ -171,11 +171,11 @@ reproduce() {
     attention) attention ;;
     student_*) student "${1#student_}" ;;
     dpo)
-      derived dpo preferences --gin.TRAIN_STEPS=50 --gin.BATCH_SIZE=6 --gin.INPUT_LENGTH=256 --gin.TARGET_LENGTH=24 \
-        --gin.EVAL_PERIOD=50 "--gin.EVAL_SPLIT=validation[:600]" --gin.train_script.train.infer_eval_dataset_cfg=None ;;
+      derived dpo preferences --gin.TRAIN_STEPS=40 --gin.BATCH_SIZE=6 --gin.INPUT_LENGTH=256 --gin.TARGET_LENGTH=24 \
+        --gin.EVAL_PERIOD=40 "--gin.EVAL_SPLIT=validation[:400]" --gin.train_script.train.infer_eval_dataset_cfg=None ;;
     ranking)
-      derived ranking candidates --gin.TRAIN_STEPS=25 --gin.BATCH_SIZE=8 --gin.INPUT_LENGTH=704 --gin.TARGET_LENGTH=8 \
-        --gin.EVAL_PERIOD=25 --gin.EVAL_STEPS=0 --gin.EVALUATOR_NUM_EXAMPLES=100 ;;
+      derived ranking candidates --gin.TRAIN_STEPS=20 --gin.BATCH_SIZE=6 --gin.INPUT_LENGTH=704 --gin.TARGET_LENGTH=8 \
+        --gin.EVAL_PERIOD=20 --gin.EVAL_STEPS=0 --gin.EVALUATOR_NUM_EXAMPLES=80 ;;
     squad_finetune)
       finetune "$1" plain squad --gin.BATCH_SIZE=4 --gin.TRAIN_STEPS=50 "${SQUAD_LENGTHS[@]}" \
         "--gin.EVAL_SPLIT=validation[:500]" ;;
