@@ -17,8 +17,8 @@ from t5x_te.backends.fused_mlp import FusedMlp
 from t5x_te.backends.plain import Dense
 from t5x_te.backends.xla_fp8 import Scalings, XlaFp8Backend
 from t5x_te.kernels import interpreter
+from t5x_te.kernels.grids import AMAX_SLOTS
 from t5x_te.kernels.operands import ElementwiseOp, QuantizeInputs
-from t5x_te.kernels.quantize import BLOCKS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class FusedFp8Backend(XlaFp8Backend):
         """[devices, blocks]: each block of threads has a slot, so that nothing is reduced before the step's end."""
         mesh = jax.sharding.get_abstract_mesh()
         devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-        blocks = interpreter.BLOCKS if self.emulated else BLOCKS
+        blocks = interpreter.BLOCKS if self.emulated else AMAX_SLOTS
         return devices, blocks
 
     def dense(self, features: tuple[int, ...], kernel_axes: tuple[str | None, ...]) -> nn.Module:

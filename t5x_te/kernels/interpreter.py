@@ -37,7 +37,8 @@ def interpreted(kernel: Any, *settings: Any, **options: Any) -> Callable[..., An
 
 @functools.cache
 def _worker() -> Worker:
-    return Worker({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"})
+    # A warpgroup that waits at a barrier holds one of XLA's threads, so these must outnumber a cluster's warpgroups.
+    return Worker({"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "PJRT_NPROC": "16"})
 
 
 def _interpret(module: str, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:

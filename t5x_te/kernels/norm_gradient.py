@@ -15,10 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from t5x_te.kernels.checks import noise
+from t5x_te.kernels.grids import NORM_BLOCKS
 
 _THREADS = 128
 _REGISTER_ELEMENTS = 4096  # of each operand in a block's registers
-_BLOCKS = 3 * 132  # that an H100 runs at once
+_LEAST_ROWS = 16  # for each block, so that its sum is small beside them
 
 
 def supports_width(width: int) -> bool:
@@ -41,7 +42,9 @@ def reference_norm_gradient(
 
 
 @functools.partial(jax.jit, static_argnames=("blocks", "interpret"))
-def norm_gradient(*operands: jax.Array, blocks: int = _BLOCKS, interpret: bool = False) -> tuple[jax.Array, jax.Array]:
+def norm_gradient(
+    *operands: jax.Array, blocks: int = NORM_BLOCKS, interpret: bool = False
+) -> tuple[jax.Array, jax.Array]:
     """`reference_norm_gradient` on one device, at a width for which `supports_width` holds."""
     rows, width = operands[0].shape
     max_height = 1 << (
@@ -49,7 +52,7 @@ def norm_gradient(*operands: jax.Array, blocks: int = _BLOCKS, interpret: bool =
     )  # the largest power of two that fits in the registers
     height = math.gcd(rows, max_height)
     vector = math.gcd(width // _THREADS, 4)
-    blocks = min(blocks, rows // height)
+    blocks = min(blocks, pl.cdiv(rows, _LEAST_ROWS))
     tiling = plgpu.Tiling(((1, _THREADS * vector), (32 * vector,), (vector,)))
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 

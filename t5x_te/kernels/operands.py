@@ -37,12 +37,22 @@ def _silu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid)
 
 
+def _relu(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """An inactive unit gives -0, which tells it from an active one too small for FP8. See `relu_gate`."""
+    return jnp.where(x <= 0, -0.0, x), jnp.where(x > 0, 1.0, 0.0)
+
+
+def relu_gate(hidden: jax.Array) -> jax.Array:
+    """1 where a ReLU's gate was positive, and 0 elsewhere, from the sign bit of its result at any precision."""
+    return jnp.where(jax.lax.bitcast_convert_type(hidden.astype(jnp.float32), jnp.int32) < 0, 0.0, 1.0)
+
+
 # Each returns its value and its derivative.
 _ACTIVATIONS: dict[str, Callable[[jax.Array], tuple[jax.Array, jax.Array | float]]] = {
     "gelu": _gelu,
     "gelu_exact": _exact_gelu,
     "silu": _silu,
-    "relu": lambda x: (jnp.maximum(x, 0.0), jnp.where(x > 0, 1.0, 0.0)),
+    "relu": _relu,
     "linear": lambda x: (x, 1.0),
 }
 
@@ -66,6 +76,11 @@ class ElementwiseOp:
     @property
     def num_outputs(self) -> int:
         return len(self.activations) if self.gradient else 1
+
+    @property
+    def needs_gates(self) -> bool:
+        """Whether the gradient needs the gates. A ReLU's needs only the signs of its results."""
+        return self.activations != ("relu",)
 
     def __call__(self, parts: Sequence[jax.Array]) -> list[jax.Array]:
         if not self.activations:
@@ -108,6 +123,32 @@ class Fp8Operand(NamedTuple):
     amax: jax.Array
 
 
+class GemmInputs(NamedTuple):
+    """The inputs of a GEMM that ends in an MLP's activation or in its gradient. K is the contracted width.
+
+    Going forward, the product is the gates. Going backward it is the gradient of the activation's result.
+
+    Attributes:
+      x, kernel: FP8 [T, K] and [P, W, K].
+      factor: Float32 [1], which takes their scales out of the product.
+      column_factors: As in `QuantizeInputs`.
+      saved: Only for the gradient. The forward pass's gates, or for a ReLU its transposed FP8 result.
+    """
+
+    x: jax.Array
+    kernel: jax.Array
+    factor: jax.Array
+    column_factors: jax.Array | None = None
+    saved: jax.Array | None = None
+
+
+class GemmResults(NamedTuple):
+    """The next GEMM's operand and, if a gradient will need them, the gates: bfloat16 [T, P, W]."""
+
+    operand: Fp8Operand
+    gates: jax.Array | None
+
+
 def saturated(x: jax.Array, scale: jax.Array, dtype: str) -> jax.Array:
     largest = float(jnp.finfo(dtype).max)
     return jnp.clip(x.astype(jnp.float32) * scale, -largest, largest).astype(dtype)
@@ -124,3 +165,16 @@ def reference_operand(op: ElementwiseOp, dtype: str, inputs: QuantizeInputs, sca
     x = jax.lax.reduce_precision(x, 8, 7)  # bfloat16; XLA may skip a cast there and back
     values = saturated(x, 1 / scale_inv[0], dtype)
     return Fp8Operand(values, values.transpose(1, 2, 0), jnp.abs(x).max()[None])
+
+
+def reference_gemm(op: ElementwiseOp, dtype: str, inputs: GemmInputs, scale_inv: jax.Array) -> GemmResults:
+    """The results that our GEMM must give, computed by XLA."""
+    precision = jax.lax.Precision.HIGHEST if op.gradient else jax.lax.Precision.DEFAULT
+    scaled = jnp.einsum("tk,pwk->tpw", inputs.x, inputs.kernel, precision=precision, preferred_element_type="bfloat16")
+    product = jax.lax.reduce_precision(scaled * inputs.factor[0].astype(scaled.dtype), 8, 7)
+    arrays: tuple[jax.Array, ...] = (product,)
+    if inputs.saved is not None:
+        gates = inputs.saved if op.needs_gates else relu_gate(inputs.saved.transpose(2, 0, 1))
+        arrays = gates, product
+    operand = reference_operand(op, dtype, QuantizeInputs(arrays, column_factors=inputs.column_factors), scale_inv)
+    return GemmResults(operand, product if op.needs_gates and not op.gradient else None)
