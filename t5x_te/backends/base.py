@@ -3,15 +3,17 @@
 import abc
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from t5x_te.backends.attention import AttentionKernel, UnfusedAttention
+from t5x_te.backends.attention import AttentionKernel, Mask, Projections, UnfusedAttention
 from t5x_te.backends.settings import BackendSettings
 
+ATTENTION_BLOCK = "attention_block"
 FP8_COLLECTION = "fp8_metas"
 MODULES = ("norm_mlp", "norm_dense", "dense")  # in order of how much our FP8 kernels save
 
@@ -26,7 +28,7 @@ class Backend(abc.ABC):
 
     Attributes:
       emulated: FP8, Transformer Engine or our attention is running without its GPU kernels.
-      fused: The methods, of `MODULES`, whose modules use our own FP8 kernels.
+      fused: The methods, of `MODULES` and `ATTENTION_BLOCK`, that use our own FP8 kernels.
     """
 
     settings: BackendSettings
@@ -56,6 +58,19 @@ class Backend(abc.ABC):
 
         Its parameters are `scale` [E], `wi_kernel` [E, activations, hidden] and `wo_kernel` [hidden, E].
         """
+
+    def attention_block(
+        self, sources: Sequence[tuple[Any, jax.Array]], projections: Projections, bias: Any, mask: Mask, out: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        """An attention with the projections around it. The network calls this only if it is among the `fused`.
+
+        It returns the result and the first source's input, as `with_residual` does.
+
+        Args:
+          sources: The dense modules that give the arrays which `projections` lacks, each with its input [B, L, E].
+          out: The dense module that follows the attention.
+        """
+        raise NotImplementedError
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which this backend's modules are traced, backward pass included."""

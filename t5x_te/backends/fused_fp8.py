@@ -6,11 +6,14 @@ It has the variables, scales and dropout masks of the XLA FP8 backend, whose mod
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 
+from t5x_te.backends.attention import Mask, Projections
+from t5x_te.backends.attention_block import Projection, Weights, attention_block
 from t5x_te.backends.base import MODULES, Backend
 from t5x_te.backends.fp8_matmul import Axes, Fp8Matmul, Saved, fuses_norm_gradient
 from t5x_te.backends.fused_mlp import FusedMlp
@@ -50,6 +53,14 @@ class FusedFp8Backend(XlaFp8Backend):
             return super().norm_mlp(hidden, activations, dropout_rate, epsilon)
         return FusedMlp(self, hidden, activations, dropout_rate, epsilon)
 
+    def attention_block(
+        self, sources: Sequence[tuple[Any, jax.Array]], projections: Projections, bias: Any, mask: Mask, out: Any
+    ) -> tuple[jax.Array, jax.Array]:
+        inward = [(module.projection(x, fuse_residual=index == 0), x) for index, (module, x) in enumerate(sources)]
+        first, x = sources[0]
+        outward = out.projection(jax.ShapeDtypeStruct(first.features[-1:], x.dtype), fuse_residual=False)
+        return attention_block(inward, projections, bias, mask, outward, self.amax_shape[1])
+
     def without_fused_kernels(self) -> Backend:
         return XlaFp8Backend(self.settings, self.attention, self.emulated)
 
@@ -61,14 +72,19 @@ class _FusedDense(Dense):
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.with_residual(x, fuse_residual=False)[0]
 
-    @nn.compact
     def with_residual(self, x: jax.Array, fuse_residual: bool = True) -> tuple[jax.Array, jax.Array]:
+        matmul, weights = self.projection(x, fuse_residual)
+        y, residual = _dense(matmul, x.reshape(-1, 1, x.shape[-1]), *weights)
+        y = y.reshape(*x.shape[:-1], *self.features)
+        return y, x if residual is None else residual.reshape(x.shape)
+
+    @nn.compact
+    def projection(self, x: Any, fuse_residual: bool) -> Projection:
+        """The matmul and its variables, for an input of the width and dtype of x."""
         norm_scale, kernel = self.weights(x.shape[-1])
         kernel = kernel.astype(x.dtype).reshape(len(kernel), -1, self.features[-1])
         matmul = Fp8Matmul(self.backend, self.axes, self.norm_epsilon, fuse_residual and fuses_norm_gradient(x))
-        y, residual = _dense(matmul, x.reshape(-1, 1, x.shape[-1]), norm_scale, kernel, self.backend.scalings(self))
-        y = y.reshape(*x.shape[:-1], *self.features)
-        return y, x if residual is None else residual.reshape(x.shape)
+        return matmul, Weights(norm_scale, kernel, self.backend.scalings(self))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

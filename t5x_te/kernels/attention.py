@@ -1,8 +1,9 @@
 """T5's attention as two Mosaic GPU kernels for Hopper, one for each pass.
 
-A block of threads owns 64 queries, or in the backward pass 64 queries or 64 keys, of one head of one sequence. It walks
-the blocks of the other side that it may share a segment with, and fetches each one's operands while it works on the one
-before. Nothing is added up between blocks, so there are no atomics and every run gives the same bits.
+A block of threads owns 64 or 128 queries, or in the backward pass 64 queries or 64 keys, of one head of one sequence.
+It walks the blocks of the other side that it may share a segment with, and fetches each one's operands while it works
+on the one before. Nothing is added up between blocks, so there are no atomics and every run gives the same bits.
+Each kernel writes its results in bfloat16, or as the FP8 operands of the matmuls that take them.
 
 Shapes: B sequences, Q queries, K keys, H heads, D head size. `attention_inputs` says what goes in and comes out.
 """
@@ -23,8 +24,11 @@ from t5x_te.kernels.attention_inputs import (
     AttentionConfig,
     AttentionInputs,
     AttentionOutputs,
+    Fp8AttentionOutputs,
+    blocks_per_walk,
     remainder_of,
 )
+from t5x_te.kernels.attention_stores import Store, operand_type, quantized, store
 from t5x_te.kernels.attention_walk import (
     Head,
     Ref,
@@ -36,27 +40,58 @@ from t5x_te.kernels.attention_walk import (
     matmuls,
     span,
 )
+from t5x_te.kernels.operands import Fp8Operand, saturated
 
 _F32 = jnp.float32
 _SLAB = 8  # rows of a tile that are read together when its diagonals are added up
+_AMAX_SCRATCH_BYTES = 128  # in which the four warps compare their maxima
 _Q, _K, _V = range(3)
 _INITIAL_MAX = -1e30  # Minus infinity would give NaN where a whole tile is masked.
+
+
+# Each returns the stores of one block's tile. The second first takes which of the queries, keys and values it is of.
+_OutputStores = Callable[[jax.Array, jax.Array], list[Store]]
+_GradientStores = Callable[[int, jax.Array, jax.Array], list[Store]]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
 def forward(
     config: AttentionConfig, for_gradients: bool, inputs: AttentionInputs, interpret: bool = False
 ) -> AttentionOutputs:
-    sequences, heads, blocks = _grid(config, inputs)
-    queries = inputs.arrays[0]
-    out: Any = jax.ShapeDtypeStruct((sequences, queries.shape[1], heads * config.head_dim), queries.dtype)
-    log_totals: Any = jax.ShapeDtypeStruct((sequences, heads, blocks * BLOCK), _F32)
+    def kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> None:
+        def stores(block: jax.Array, tile: jax.Array) -> list[Store]:
+            rounded = Store(head.tile(out, block), tile)
+            if remainder is None:
+                return [rounded]
+            return [rounded, Store(head.tile(remainder, block), remainder_of(tile))]
+
+        _forward_kernel(head, log_totals, stores)
+
+    out, log_totals = _forward_types(config, inputs)
     results = AttentionOutputs(out)
     if for_gradients:
         results = AttentionOutputs(out, log_totals, out.update(dtype=REMAINDER_DTYPE))
-    return AttentionOutputs(
-        *_launch(_forward_kernel, config, (sequences, heads, blocks), tuple(results), interpret, inputs)
-    )
+    walks = _forward_walks(inputs)
+    return AttentionOutputs(*_launch(kernel, "forward", config, walks, tuple(results), interpret, inputs))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
+def forward_fp8(
+    config: AttentionConfig, dtype: str, inputs: AttentionInputs, scale_inv: jax.Array, interpret: bool = False
+) -> Fp8AttentionOutputs:
+    """`forward`, with the operand in the arrays of `operand_type`. `scale_inv` [1] is the FP8 scale's reciprocal."""
+
+    def kernel(head: Head, scale_inv: Ref, operand: Any, log_totals: Ref, scaled: Ref) -> None:
+        def stores(block: jax.Array, tile: jax.Array) -> list[Store]:
+            precise = Store(head.tile(scaled, block), saturated(tile, 1 / scale_inv[0], scaled.dtype))
+            return [precise, *quantized(head, operand, scale_inv, block, 0, tile)]
+
+        _forward_kernel(head, log_totals, stores)
+
+    out, log_totals = _forward_types(config, inputs)
+    results = _operand_type(config, inputs, out, dtype), log_totals, out.update(dtype=jnp.float16)
+    walks = _forward_walks(inputs)
+    return Fp8AttentionOutputs(*_launch(kernel, "forward_fp8", config, walks, results, interpret, inputs, scale_inv))
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames="interpret")
@@ -70,51 +105,109 @@ def backward(
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
     """The gradients of `inputs.arrays`, and of the bias's diagonals as [B, H, query blocks, *their shape].
 
-    `log_totals` and `means` come from the forward pass's `AttentionOutputs`.
+    `log_totals` come from the forward pass, and `means` are the `weighted_means`.
     """
-    sequences, heads, blocks = _grid(config, inputs)
-    d_arrays = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs.arrays)
-    d_bias = None
-    if inputs.bias is not None:
-        d_bias = jax.ShapeDtypeStruct((sequences, heads, blocks, *inputs.bias.diagonals.shape[1:]), _F32)
-    grid = sequences, heads, inputs.ranges.shape[1]
-    return _launch(_backward_kernel, config, grid, (d_arrays, d_bias), interpret, inputs, log_totals, means, d_out)
+
+    def kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_arrays: Sequence[Ref], d_bias: Ref) -> None:
+        def stores(which: int, block: jax.Array, tile: jax.Array) -> list[Store]:
+            index, part = head.place(which)
+            return [Store(head.tile(d_arrays[index], block, part), tile)]
+
+        _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
+
+    results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
+    walks = inputs.ranges.shape[1]
+    return _launch(kernel, "backward", config, walks, results, interpret, inputs, log_totals, means, d_out)
 
 
-def _grid(config: AttentionConfig, inputs: AttentionInputs) -> tuple[int, int, int]:
-    heads = sum(x.shape[2] for x in inputs.arrays) // 3 // config.head_dim
-    return len(inputs.query_ids), heads, inputs.query_ids.shape[1] // BLOCK
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
+def backward_fp8(
+    config: AttentionConfig,
+    dtype: str,
+    inputs: AttentionInputs,
+    log_totals: jax.Array,
+    means: jax.Array,
+    d_out: jax.Array,
+    scale_invs: tuple[jax.Array, ...],
+    interpret: bool = False,
+) -> tuple[tuple[Fp8Operand, ...], jax.Array | None]:
+    """`backward`, with each array's gradient as an operand in the arrays of `operand_type`, at a scale of its own."""
+
+    def kernel(
+        head: Head, log_totals: Ref, means: Ref, d_out: Ref, scale_invs: Any, operands: Any, d_bias: Ref
+    ) -> None:
+        def stores(which: int, block: jax.Array, tile: jax.Array) -> list[Store]:
+            index, part = head.place(which)
+            return quantized(head, operands[index], scale_invs[index], block, part, tile)
+
+        _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
+
+    results = tuple(_operand_type(config, inputs, x, dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
+    walks = inputs.ranges.shape[1]
+    operands = inputs, log_totals, means, d_out, scale_invs
+    return _launch(kernel, "backward_fp8", config, walks, results, interpret, *operands)
+
+
+def _forward_walks(inputs: AttentionInputs) -> int:
+    return inputs.query_blocks // blocks_per_walk(inputs.query_blocks, inputs.bias is not None)
+
+
+def _forward_types(config: AttentionConfig, inputs: AttentionInputs) -> tuple[Any, Any]:
+    """Those of the output and of `log_totals`."""
+    queries = inputs.arrays[0]
+    sequences, length, _ = queries.shape
+    heads = inputs.heads(config)
+    return (
+        jax.ShapeDtypeStruct((sequences, length, heads * config.head_dim), queries.dtype),
+        jax.ShapeDtypeStruct((sequences, heads, inputs.query_blocks * BLOCK), _F32),
+    )
+
+
+def _operand_type(config: AttentionConfig, inputs: AttentionInputs, like: Any, dtype: str) -> Fp8Operand:
+    sequences, length, columns = like.shape
+    heads = inputs.heads(config)
+    return operand_type(sequences, length, columns // heads // config.head_dim, heads, config.head_dim, dtype)
+
+
+def _d_bias_type(config: AttentionConfig, inputs: AttentionInputs) -> Any:
+    if inputs.bias is None:
+        return None
+    walks = len(inputs.query_ids), inputs.heads(config), inputs.query_blocks
+    return jax.ShapeDtypeStruct((*walks, *inputs.bias.diagonals.shape[1:]), _F32)
 
 
 def _launch(
     kernel: Callable[..., None],
+    name: str,
     config: AttentionConfig,
-    grid: tuple[int, ...],
+    walks: int,
     results: Any,
     interpret: bool,
+    inputs: AttentionInputs,
     *operands: Any,
 ) -> Any:
-    name = "t5_attention" + kernel.__name__.removesuffix("_kernel")
-    if config.causal:
-        name += "_causal"
+    """Runs `walks` blocks of threads for each head of each sequence."""
     # The blocks of one head are neighbours in the grid, so they find its keys and values in the cache.
     return plgpu.kernel(
         lambda inputs, *refs: kernel(Head(config, inputs), *refs),
         out_type=results,
-        grid=grid,
-        grid_names=("sequence", "head", "block"),
-        kernel_name=name,
+        grid=(len(inputs.query_ids), inputs.heads(config), walks),
+        grid_names=("sequence", "head", "walk"),
+        kernel_name=f"t5_attention_{name}_causal" if config.causal else f"t5_attention_{name}",
         compiler_params=plgpu.CompilerParams(
-            approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
+            approx_math=True,
+            reduction_scratch_bytes=_AMAX_SCRATCH_BYTES,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    )(*operands)
+    )(inputs, *operands)
 
 
-def _forward_kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> None:
-    """Flash attention for one block of queries. The carry is the softmax's running sum, its maximum and the output."""
+def _forward_kernel(head: Head, log_totals: Ref, stores: _OutputStores) -> None:
+    """Flash attention for one walk's queries. A carry is the softmax's running sum, its maximum and the output."""
     config = head.config
-    block = lax.axis_index("block")
+    count = blocks_per_walk(head.inputs.query_blocks, head.inputs.bias is not None)
+    blocks = [count * lax.axis_index("walk") + index for index in range(count)]
     width = config.head_dim
 
     def step(_: Any, bias: jax.Array, q: Ref, k: Ref, v: Ref, keep_mask: Ref, carry: Any) -> Any:
@@ -129,36 +222,34 @@ def _forward_kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> No
         (result,) = matmuls((result * broadcast_rows(decay, width), weights.astype(v.dtype), v))
         return total, new_max, result
 
-    def finish(carry: Any) -> list[tuple[Ref, jax.Array]]:
+    def finish(block: jax.Array, carry: Any) -> list[Store]:
         total, row_max, result = carry
         total = jnp.where(total == 0, 1.0, total)  # A query that sees no key gives zeros.
-        result *= broadcast_rows(1 / (total * config.keep_rate), width)
-        if log_totals is None:
-            return [(head.tile(out, block), result)]
-        head.of(log_totals)[span(block)] = row_max + jnp.log2(total)
-        return [(head.tile(out, block), result), (head.tile(remainder, block), remainder_of(result))]
+        if log_totals is not None:
+            head.of(log_totals)[span(block)] = row_max + jnp.log2(total)
+        return stores(block, result * broadcast_rows(1 / (total * config.keep_rate), width))
 
-    head.walk(
-        block,
+    carries = head.walk(
+        blocks,
         of_keys=False,
         start=(full(0), full(_INITIAL_MAX), full(0, width)),
         own=[head.part(_Q)],
         others=[head.part(_K), head.part(_V)],
         vectors=[head.keep_mask],
         step=step,
-        finish=finish,
-        spare=[] if remainder is None else [remainder.dtype],
     )
+    store([each for block, carry in zip(blocks, carries, strict=True) for each in finish(block, carry)])
 
 
-def _backward_kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_arrays: Ref, d_bias: Ref) -> None:
+def _backward_kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_bias: Ref, stores: _GradientStores) -> None:
     """The gradients of one block: the grid has the query blocks, then the key blocks. Both recompute the weights."""
-    block = lax.axis_index("block")
+    walk = lax.axis_index("walk")
+    query_blocks = head.inputs.query_blocks
     shared = head.of(log_totals), head.of(means), functools.partial(head.tile, d_out)
     lax.cond(
-        block < head.query_blocks,
-        lambda: _query_gradient(head, block, *shared, d_arrays, d_bias),
-        lambda: _key_gradients(head, block - head.query_blocks, *shared, d_arrays),
+        walk < query_blocks,
+        lambda: _query_gradient(head, walk, *shared, d_bias, stores),
+        lambda: _key_gradients(head, walk - query_blocks, *shared, stores),
     )
 
 
@@ -175,7 +266,7 @@ def _logit_gradients(
 
 
 def _query_gradient(
-    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_arrays: Ref, d_bias: Ref
+    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_bias: Ref, stores: _GradientStores
 ) -> None:
     """Stores the gradient of one block of queries, and its part of the bias's gradient."""
     config = head.config
@@ -195,24 +286,20 @@ def _query_gradient(
             (d_q,) = matmuls((d_q, d_logits.astype(k.dtype), k))
             return d_q, far_sums
 
-        def finish(carry: Any) -> list[tuple[Ref, jax.Array]]:
-            d_q, far_sums = carry
-            if sums is not None:
-                sums.store_far(far_sums)
-            return [(head.part(_Q, d_arrays)(block), d_q * (config.query_scale / config.keep_rate))]
-
         d_q = full(0, config.head_dim)
         far_sums = None if sums is None else (full(0), full(0))
-        head.walk(
-            block,
+        ((d_q, far_sums),) = head.walk(
+            [block],
             of_keys=False,
             start=(d_q, far_sums),
             own=[head.part(_Q), d_out],
             others=[head.part(_K), head.part(_V)],
             vectors=[head.keep_mask],
             step=step,
-            finish=finish,
         )
+        if sums is not None:
+            sums.store_far(far_sums)
+        store(stores(_Q, block, d_q * (config.query_scale / config.keep_rate)))
 
     if d_bias is None:
         run()
@@ -220,7 +307,9 @@ def _query_gradient(
         pl.run_scoped(run, *_DiagonalSums.buffers(head.dtype))
 
 
-def _key_gradients(head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_arrays: Ref) -> None:
+def _key_gradients(
+    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, stores: _GradientStores
+) -> None:
     """Stores the gradients of one block of keys and values. Here a tile is [keys, queries]."""
     config = head.config
     keep_mask = None if head.keep_mask is None else load_row_vector(head.keep_mask.at[span(block)])
@@ -234,23 +323,19 @@ def _key_gradients(head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_
         )
         return matmuls((d_k, d_logits.astype(q.dtype), q), (d_v, weights.astype(q.dtype), d_out))
 
-    def finish(carry: Any) -> list[tuple[Ref, jax.Array]]:
-        d_k, d_v = carry
-        d_k = d_k * (config.query_scale / config.keep_rate)
-        if keep_mask is not None:
-            d_v = d_v * broadcast_rows(keep_mask * (1 / config.keep_rate), config.head_dim)
-        return [(head.part(_K, d_arrays)(block), d_k), (head.part(_V, d_arrays)(block), d_v)]
-
-    head.walk(
-        block,
+    ((d_k, d_v),) = head.walk(
+        [block],
         of_keys=True,
         start=(full(0, config.head_dim), full(0, config.head_dim)),
         own=[head.part(_K), head.part(_V)],
         others=[head.part(_Q), d_out],
         vectors=[log_totals, means],
         step=step,
-        finish=finish,
     )
+    d_k = d_k * (config.query_scale / config.keep_rate)
+    if keep_mask is not None:
+        d_v = d_v * broadcast_rows(keep_mask * (1 / config.keep_rate), config.head_dim)
+    store(stores(_K, block, d_k) + stores(_V, block, d_v))
 
 
 class _DiagonalSums:

@@ -10,12 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from t5x_te.kernels.operands import Fp8Operand
+
 BLOCK = 64  # positions along each side of a tile
 HEAD_SIZES = (64, 128)
 LENGTH_MULTIPLE = 8  # The copy engine (TMA) moves eight positions at a time.
 REMAINDER_DTYPE = "float8_e5m2"
 
 _REMAINDER_SCALE = 256.0
+_PAIRED_BLOCKS = range(4, 23, 2)
 _PADDED_QUERY_ID = -1  # No key has it, not even a padded one.
 
 
@@ -61,6 +64,13 @@ class AttentionInputs(NamedTuple):
     key_ids: jax.Array
     ranges: jax.Array
 
+    @property
+    def query_blocks(self) -> int:
+        return self.query_ids.shape[1] // BLOCK
+
+    def heads(self, config: AttentionConfig) -> int:
+        return sum(x.shape[2] for x in self.arrays) // 3 // config.head_dim
+
 
 class AttentionOutputs(NamedTuple):
     """The forward pass's results. The last two are only for a backward pass.
@@ -76,12 +86,29 @@ class AttentionOutputs(NamedTuple):
     log_totals: jax.Array | None = None
     remainder: jax.Array | None = None
 
-    @jax.named_scope("t5_attention_means")
-    def means(self, d_out: jax.Array, head_dim: int) -> jax.Array:
-        """Each query's weighted mean of its weights' gradients, shaped like `log_totals`."""
+    def exact(self) -> jax.Array:
+        """The output in float32."""
         assert self.remainder is not None
-        exact = self.out.astype(jnp.float32) + self.remainder.astype(jnp.float32) / _REMAINDER_SCALE
-        means = (exact * d_out).reshape(*d_out.shape[:2], -1, head_dim).sum(-1)
+        return self.out.astype(jnp.float32) + self.remainder.astype(jnp.float32) / _REMAINDER_SCALE
+
+
+class Fp8AttentionOutputs(NamedTuple):
+    """The results of a forward pass that writes its output as the FP8 operand of the next matmul.
+
+    Attributes:
+      scaled: The output times the FP8 scale, [B, Q, H * D], for a backward pass. Its float16 has as many bits as
+        `AttentionOutputs.exact`, and the scale keeps it in range.
+    """
+
+    operand: Fp8Operand
+    log_totals: jax.Array
+    scaled: jax.Array
+
+
+def weighted_means(out: jax.Array, d_out: jax.Array, head_dim: int) -> jax.Array:
+    """Each query's weighted mean of its weights' gradients, shaped like `log_totals`. `out` is in float32."""
+    with jax.named_scope("t5_attention_means"):
+        means = (out * d_out).reshape(*d_out.shape[:2], -1, head_dim).sum(-1)
         return in_blocks(means.swapaxes(1, 2))
 
 
@@ -90,6 +117,15 @@ def remainder_of(exact: jax.Array) -> jax.Array:
     largest = float(jnp.finfo(REMAINDER_DTYPE).max)
     error = exact - exact.astype(jnp.bfloat16).astype(jnp.float32)
     return jnp.clip(error * _REMAINDER_SCALE, -largest, largest)
+
+
+def blocks_per_walk(query_blocks: int, has_bias: bool) -> int:
+    """How many blocks of queries share each fetch of keys, values and bias in the forward pass.
+
+    Two do in self-attention of 256 to 1,408 positions, which L2 would otherwise hold back. Shorter ones wait for HBM.
+    Longer ones, cross-attention and the backward pass wait for their matmuls.
+    """
+    return 2 if has_bias and query_blocks in _PAIRED_BLOCKS else 1
 
 
 def near_blocks(count: int, causal: bool) -> range:

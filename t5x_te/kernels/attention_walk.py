@@ -37,10 +37,6 @@ class Head:
         return self.inputs.arrays[0].dtype
 
     @property
-    def query_blocks(self) -> int:
-        return self.inputs.query_ids.shape[1] // BLOCK
-
-    @property
     def keep_mask(self) -> Ref:
         return None if self.inputs.keep_mask is None else self.of(self.inputs.keep_mask)
 
@@ -56,37 +52,43 @@ class Head:
         """This head's entry of an array [B, H, ...]."""
         return array.at[lax.axis_index("sequence"), lax.axis_index("head")]
 
-    def tile(self, array: Ref, block: jax.Array, start: int = 0) -> Ref:
-        """This head's tile of [B, length, columns], whose heads begin at column `start`. Past the end it is zeros."""
+    def columns(self, part: int = 0) -> Any:
+        """This head's columns in one part of an array [B, length, parts * H * D]."""
         width = self.config.head_dim
-        sequence = lax.axis_index("sequence")
-        positions = span(block)
-        return array.at[sequence, positions, pl.ds(start + lax.axis_index("head") * width, width)]
+        return pl.ds((part * self.inputs.heads(self.config) + lax.axis_index("head")) * width, width)
 
-    def part(self, which: int, arrays: Sequence[Ref] | None = None) -> Callable[[jax.Array], Ref]:
-        """A function from a block to its tile of the queries, keys or values, wherever in the arrays those lie."""
-        arrays = arrays or self.inputs.arrays
+    def tile(self, array: Ref, block: jax.Array, part: int = 0) -> Ref:
+        """This head's tile of such an array. Past the end it is zeros."""
+        return array.at[lax.axis_index("sequence"), span(block), self.columns(part)]
+
+    def place(self, which: int) -> tuple[int, int]:
+        """The index of the array that holds the queries, keys or values, and their part in it."""
+        arrays = self.inputs.arrays
         joined = sum(x.shape[2] for x in arrays) // 3
-        array, start = [(x, start) for x in arrays for start in range(0, x.shape[2], joined)][which]
-        return functools.partial(self.tile, array, start=start)
+        return [(index, part) for index, x in enumerate(arrays) for part in range(x.shape[2] // joined)][which]
+
+    def part(self, which: int) -> Callable[[jax.Array], Ref]:
+        """A function from a block to its tile of the queries, keys or values."""
+        index, part = self.place(which)
+        return functools.partial(self.tile, self.inputs.arrays[index], part=part)
 
     def walk(
         self,
-        block: jax.Array,
+        blocks: Sequence[jax.Array],
         of_keys: bool,
         own: Sequence[Callable[[jax.Array], Ref]],
         others: Sequence[Callable[[jax.Array], Ref]],
         vectors: Sequence[Ref],
         step: Callable[..., Any],
         start: Any,
-        finish: Callable[[Any], list[tuple[Ref, jax.Array]]],
-        spare: Sequence[Any] = (),
-    ) -> None:
-        """Folds `step` over the other side's blocks, and stores the tiles that `finish` makes of the result.
+    ) -> list[Any]:
+        """For each of `blocks`, `step` folded over those of the other side's blocks that it visits.
 
         `step` gets the key block's offset from the query block, the bias with minus infinity where it is masked, then
         the tiles of `own` and `others` and the blocks of `vectors` in shared memory, and the carry.
-        The results leave through the buffers of `own`, and then through `spare` ones of these types.
+
+        Several `blocks` are consecutive blocks of queries, which share every fetch. Each needs the tile of the bias
+        that the one before it needed a step earlier, so those tiles pass through a ring of buffers.
         """
         inputs = self.inputs
         sequence = lax.axis_index("sequence")
@@ -94,82 +96,102 @@ class Head:
         own_ids = inputs.key_ids if of_keys else inputs.query_ids
         other_ids = inputs.query_ids if of_keys else inputs.key_ids
         vectors = [other_ids.at[sequence], *vectors]
+        count = len(blocks)
         bias_tiles: Ref = None
         if inputs.bias is not None:
             bias_tiles = inputs.bias.transposed if of_keys else inputs.bias.tiles
 
-        def offset_of(other: jax.Array) -> jax.Array:
-            return block - other if of_keys else other - block
+        def offset_of(index: int, other: jax.Array) -> jax.Array:
+            return blocks[index] - other if of_keys else other - blocks[index]
 
-        def run(
-            own_tiles: Any, spare_tiles: Any, tiles: Any, vector_buffers: Any, bias_tile: Ref, *barriers: Ref
-        ) -> None:
+        def run(own_tiles: Any, tiles: Any, vector_buffers: Any, bias_ring: Ref, *barriers: Ref) -> list[Any]:
             own_arrived, other_arrived = barriers
+
+            def bias_buffer(index: int, other: jax.Array) -> Ref:
+                return bias_ring.at[lax.rem(other + count - index, count)]
+
+            def fetch_bias(index: int, other: jax.Array, arrived: Ref) -> None:
+                offset = offset_of(index, other)
+                lax.cond(
+                    self.is_near(offset),
+                    lambda: plgpu.copy_gmem_to_smem(
+                        bias_tiles.at[head, offset - self.near.start], bias_buffer(index, other), arrived
+                    ),
+                    lambda: plgpu.barrier_arrive(arrived),
+                )
 
             def fetch(other: jax.Array) -> None:
                 stage = lax.rem(other, 2)
-                offset = offset_of(other)
                 for source, buffer in zip(others, tiles, strict=True):
                     plgpu.copy_gmem_to_smem(source(other), buffer.at[stage], other_arrived)
                 for vector, buffer in zip(vectors, vector_buffers, strict=True):
                     if vector is not None:
                         plgpu.copy_gmem_to_smem(vector.at[span(other)], buffer.at[stage], other_arrived)
-                if bias_tile is not None:
-                    lax.cond(
-                        self.is_near(offset),
-                        lambda: plgpu.copy_gmem_to_smem(
-                            bias_tiles.at[head, offset - self.near.start], bias_tile, other_arrived
-                        ),
-                        lambda: plgpu.barrier_arrive(other_arrived),
-                    )
+                if bias_ring is not None:
+                    fetch_bias(0, other, other_arrived)
 
-            def bias_of(offset: jax.Array) -> jax.Array:
-                if bias_tile is None:
+            def bias_of(index: int, other: jax.Array) -> jax.Array:
+                if bias_ring is None:
                     return full(0, BLOCK)
+                offset = offset_of(index, other)
                 return lax.cond(
                     self.is_near(offset),
-                    lambda: plgpu.load(bias_tile, layout=_LAYOUT).astype(_F32),
+                    lambda: plgpu.load(bias_buffer(index, other), layout=_LAYOUT).astype(_F32),
                     lambda: full(lax.select(offset < 0, *far_bias) * (1 / self.config.query_scale), BLOCK),
                 )
 
-            def visit(other: jax.Array, carry: Any) -> Any:
+            def visit_tile(index: int, other: jax.Array, carry: Any) -> Any:
                 stage = lax.rem(other, 2)
-                offset = offset_of(other)
                 ids, *staged = (None if buffer is None else buffer.at[stage] for buffer in vector_buffers)
-                plgpu.barrier_wait(other_arrived)
-                bias = jnp.where(segments == load_column_tile(ids), bias_of(offset), -jnp.inf)
-                plgpu.commit_smem()  # Every thread has now read the bias's one buffer, and left the other stage.
-                pl.when(other + 1 < end)(lambda: fetch(other + 1))
-                return step(offset, bias, *own_tiles, *(tile.at[stage] for tile in tiles), *staged, carry)
+                bias = jnp.where(segments[index] == load_column_tile(ids), bias_of(index, other), -jnp.inf)
+                if index == count - 1:
+                    plgpu.commit_smem()  # Every thread has now read the ring's oldest tile, and left the other stage.
+                    pl.when(other + 1 < end)(lambda: fetch(other + 1))
+                operands = (
+                    offset_of(index, other),
+                    bias,
+                    *own_tiles[index],
+                    *(tile.at[stage] for tile in tiles),
+                    *staged,
+                )
+                if count == 1:
+                    return step(*operands, carry)
+                is_visited = (firsts[index] <= other) & (other < ends[index])
+                return lax.cond(is_visited, lambda: step(*operands, carry), lambda: carry)
 
-            for source, buffer in zip(own, own_tiles, strict=True):
-                plgpu.copy_gmem_to_smem(source(block), buffer, own_arrived)
-            first = inputs.ranges[sequence, lax.axis_index("block"), 0]
-            end = inputs.ranges[sequence, lax.axis_index("block"), 1]
+            def visit(other: jax.Array, carries: list[Any]) -> list[Any]:
+                plgpu.barrier_wait(other_arrived)
+                # The last block goes first, as the next fetch replaces its tile of the bias.
+                last_first = [visit_tile(index, other, carries[index]) for index in reversed(range(count))]
+                return last_first[::-1]
+
+            for block, buffers in zip(blocks, own_tiles, strict=True):
+                for source, buffer in zip(own, buffers, strict=True):
+                    plgpu.copy_gmem_to_smem(source(block), buffer, own_arrived)
+            range_rows = [block + inputs.query_blocks if of_keys else block for block in blocks]
+            firsts = [inputs.ranges[sequence, row, 0] for row in range_rows]
+            ends = [inputs.ranges[sequence, row, 1] for row in range_rows]
+            first = functools.reduce(lax.min, firsts)
+            end = functools.reduce(lax.max, ends)
             pl.when(first < end)(lambda: fetch(first))
-            segments = load_row_tile(own_ids.at[sequence, span(block)])
-            if bias_tile is not None:
+            segments = [load_row_tile(own_ids.at[sequence, span(block)]) for block in blocks]
+            if bias_ring is not None:
+                for index in range(1, count):
+                    fetch_bias(index, first, own_arrived)
                 far_bias = [inputs.bias.diagonals[head, len(self.near), at] for at in (0, BLOCK)]
             plgpu.barrier_wait(own_arrived)
-            carry = lax.fori_loop(first, end, visit, start)
-            results = list(zip(own_tiles + spare_tiles, finish(carry), strict=False))
-            for buffer, (_, x) in results:
-                buffer[...] = x.astype(buffer.dtype)
-            plgpu.commit_smem()
-            for buffer, (destination, _) in results:
-                plgpu.copy_smem_to_gmem(buffer, destination)
-            plgpu.wait_smem_to_gmem(0)
+            return lax.fori_loop(first, end, visit, [start] * count)
 
         shape = BLOCK, self.config.head_dim
+        own_copies = count * len(own) + (0 if bias_tiles is None else count - 1)
         copies = len(others) + sum(x is not None for x in (*vectors, bias_tiles))
-        pl.run_scoped(
+        return pl.run_scoped(
             run,
-            [_smem_tiles(shape, self.dtype) for _ in own],
-            [_smem_tiles(shape, dtype) for dtype in spare],
-            [_smem_tiles((2, *shape), self.dtype) for _ in others],
+            [[smem_tiles(shape, self.dtype) for _ in own] for _ in blocks],
+            [smem_tiles((2, *shape), self.dtype) for _ in others],
             [None if vector is None else plgpu.SMEM((2, BLOCK), vector.dtype) for vector in vectors],
-            None if bias_tiles is None else _smem_tiles((BLOCK, BLOCK), bias_tiles.dtype),
-            plgpu.Barrier(num_arrivals=len(own)),
+            None if bias_tiles is None else smem_tiles((count, BLOCK, BLOCK), bias_tiles.dtype),
+            plgpu.Barrier(num_arrivals=own_copies),
             plgpu.Barrier(num_arrivals=copies),
         )
 
@@ -184,7 +206,7 @@ def matmuls(*terms: tuple[jax.Array, Any, Ref]) -> tuple[jax.Array, ...]:
     return tuple(pl.run_state(multiply)([plgpu.ACC.init(start) for start, _, _ in terms]))
 
 
-def _smem_tiles(shape: tuple[int, ...], dtype: Any) -> Any:
+def smem_tiles(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory, laid out so that a warp's accesses fall in different banks."""
     transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64 * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)

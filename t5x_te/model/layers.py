@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from t5x_te.backends.attention import Mask, Projections, as_heads
-from t5x_te.backends.base import Backend, rms_norm, with_residual
+from t5x_te.backends.base import ATTENTION_BLOCK, Backend, rms_norm, with_residual
 from t5x_te.model.architecture import Architecture
 from t5x_te.model.options import ModelOptions
 from t5x_te.model.relative_bias import RelativeBias
@@ -86,6 +86,14 @@ class Attention(T5Module):
         context = constrain(context.reshape(*context.shape[:2], -1), "batch", None, "joined_kv")
         return checkpoint_name(constrain(self.out(context), "batch", None, None), "projection")
 
+    def as_one_block(self, sources: Sequence[Any], bias: Any, mask: Mask) -> tuple[jax.Array, jax.Array]:
+        """A call's results from `Backend.attention_block`."""
+        arch = self.architecture
+        keep_mask = self.keep_mask(*mask.keys.shape, arch.num_heads, 1)
+        projections = Projections((), arch.head_dim, arch.query_scale, keep_mask, 1 - self.options.dropout_rate)
+        y, residual = self.backend.attention_block(sources, projections, bias, mask, self.out)
+        return checkpoint_name(constrain(y, "batch", None, None), "projection"), residual
+
 
 class SelfAttention(Attention):
     def setup(self) -> None:
@@ -108,6 +116,8 @@ class SelfAttention(Attention):
         return self.projections([self.query(normed), self.key(normed), self.value(normed)]), x
 
     def __call__(self, x: jax.Array, bias: Any, mask: Mask) -> tuple[jax.Array, jax.Array]:
+        if ATTENTION_BLOCK in self.backend.fused:
+            return self.as_one_block([(self.qkv, x)], bias, mask)
         projections, x = self.project(x)
         return self.project_output(self.backend.attention.attend(projections, bias, mask)), x
 
@@ -137,6 +147,8 @@ class CrossAttention(Attention):
         return as_heads(k, self.architecture.head_dim), as_heads(v, self.architecture.head_dim)
 
     def __call__(self, y: jax.Array, encoded: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array]:
+        if ATTENTION_BLOCK in self.backend.fused:
+            return self.as_one_block([(self.query, y), (self.kv, encoded)], None, mask)
         query, y = with_residual(self.query, y)
         projections = self.projections([query, *self.kv_projections(encoded)])
         return self.project_output(self.backend.attention.attend(projections, None, mask)), y

@@ -1,0 +1,70 @@
+"""How the attention kernels store their results: as they are, or as a matmul's FP8 operand.
+
+Shapes: B sequences, L positions, P parts, H heads, D head size.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from t5x_te.kernels.attention_inputs import BLOCK
+from t5x_te.kernels.attention_walk import Head, Ref, smem_tiles, span
+from t5x_te.kernels.operands import Fp8Operand, saturated
+
+
+class Store(NamedTuple):
+    """A tile in registers and its place in global memory, where it lies `transposed` or not."""
+
+    destination: Ref
+    tile: jax.Array
+    transposed: bool = False
+
+
+def store(stores: Sequence[Store]) -> None:
+    """Stores the tiles through the shared memory that a walk has given back."""
+
+    def through(buffers: Sequence[Ref]) -> None:
+        for buffer, (_, tile, transposed) in zip(buffers, stores, strict=True):
+            view = buffer.T if transposed else buffer
+            view[...] = tile.astype(buffer.dtype)
+        plgpu.commit_smem()
+        for buffer, (destination, _, _) in zip(buffers, stores, strict=True):
+            plgpu.copy_smem_to_gmem(buffer, destination)
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(through, [smem_tiles(destination.shape, destination.dtype) for destination, _, _ in stores])
+
+
+def operand_type(sequences: int, length: int, parts: int, heads: int, head_dim: int, dtype: str) -> Fp8Operand:
+    """The arrays in which a kernel writes the operand of a tensor [B, L, P * H * D].
+
+    The transposed one is [P * H * D, B * L], with each sequence in whole blocks. Each tile has an amax of its own.
+    """
+    blocks = -(-length // BLOCK)
+    columns = parts * heads * head_dim
+    array: Any = jax.ShapeDtypeStruct
+    return Fp8Operand(
+        values=array((sequences, length, columns), dtype),
+        transposed=array((columns, sequences * blocks * BLOCK), dtype),
+        amax=array((sequences, heads, parts, blocks), jnp.float32),
+    )
+
+
+def quantized(head: Head, operand: Any, scale_inv: Ref, block: jax.Array, part: int, tile: jax.Array) -> list[Store]:
+    """Writes a tile's amax, and returns the stores of its FP8 values. `operand` refers to `operand_type`'s arrays."""
+    dtype = operand.values.dtype
+    scale = 1 / scale_inv[0]
+    # An 8-bit tile cannot change its layout, so both copies are cast from one of 16 bits.
+    rounded = tile.astype(jnp.bfloat16)
+    turned = plgpu.layout_cast(rounded, plgpu.Layout.WGMMA_TRANSPOSED)
+    head.of(operand.amax)[part, block] = jnp.abs(rounded.astype(jnp.float32)).max(1).max(0)
+    tokens = span(lax.axis_index("sequence") * operand.amax.shape[-1] + block)
+    return [
+        Store(head.tile(operand.values, block, part), saturated(rounded, scale, dtype)),
+        Store(operand.transposed.at[head.columns(part), tokens], saturated(turned, scale, dtype), transposed=True),
+    ]
