@@ -1,16 +1,16 @@
 """T5's attention as two Mosaic GPU kernels for Hopper, one for each pass.
 
-A block of threads owns 64 or 128 queries, or in the backward pass 64 queries or 64 keys, of one head of one sequence.
-It walks the blocks of the other side that it may share a segment with, and fetches each one's operands while it works
-on the one before. Nothing is added up between blocks, so there are no atomics and every run gives the same bits.
-Each kernel writes its results in bfloat16, or as the FP8 operands of the matmuls that take them.
+A warpgroup owns 64 queries, or in the backward pass 64 queries or 64 keys, of one head of one sequence. It walks the
+blocks of the other side that it may share a segment with, and fetches each one's operands while it works on the one
+before. Nothing is added up between blocks, so there are no atomics and every run gives the same bits. Each kernel
+writes its results in bfloat16, or as the FP8 operands of the matmuls that take them.
 
 Shapes: B sequences, Q queries, K keys, H heads, D head size. `attention_inputs` says what goes in and comes out.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +25,12 @@ from t5x_te.kernels.attention_inputs import (
     AttentionInputs,
     AttentionOutputs,
     Fp8AttentionOutputs,
-    blocks_per_walk,
+    forward_warpgroups,
     remainder_of,
 )
-from t5x_te.kernels.attention_stores import Store, operand_type, quantized, store
+from t5x_te.kernels.attention_stores import Store, Stores, operand_type, quantized, store
 from t5x_te.kernels.attention_walk import (
+    WARPGROUP_AXIS,
     Head,
     Ref,
     broadcast_rows,
@@ -44,14 +45,13 @@ from t5x_te.kernels.operands import Fp8Operand, saturated
 
 _F32 = jnp.float32
 _SLAB = 8  # rows of a tile that are read together when its diagonals are added up
-_AMAX_SCRATCH_BYTES = 128  # in which the four warps compare their maxima
 _Q, _K, _V = range(3)
 _INITIAL_MAX = -1e30  # Minus infinity would give NaN where a whole tile is masked.
 
 
 # Each returns the stores of one block's tile. The second first takes which of the queries, keys and values it is of.
-_OutputStores = Callable[[jax.Array, jax.Array], list[Store]]
-_GradientStores = Callable[[int, jax.Array, jax.Array], list[Store]]
+_OutputStores = Callable[[jax.Array, jax.Array], Stores]
+_GradientStores = Callable[[int, jax.Array, jax.Array], Stores]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
@@ -59,7 +59,7 @@ def forward(
     config: AttentionConfig, for_gradients: bool, inputs: AttentionInputs, interpret: bool = False
 ) -> AttentionOutputs:
     def kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> None:
-        def stores(block: jax.Array, tile: jax.Array) -> list[Store]:
+        def stores(block: jax.Array, tile: jax.Array) -> Stores:
             rounded = Store(head.tile(out, block), tile)
             if remainder is None:
                 return [rounded]
@@ -71,8 +71,8 @@ def forward(
     results = AttentionOutputs(out)
     if for_gradients:
         results = AttentionOutputs(out, log_totals, out.update(dtype=REMAINDER_DTYPE))
-    walks = _forward_walks(inputs)
-    return AttentionOutputs(*_launch(kernel, "forward", config, walks, tuple(results), interpret, inputs))
+    grid = _forward_grid(inputs)
+    return AttentionOutputs(*_launch(kernel, "forward", config, grid, tuple(results), interpret, inputs))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
@@ -82,7 +82,7 @@ def forward_fp8(
     """`forward`, with the operand in the arrays of `operand_type`. `scale_inv` [1] is the FP8 scale's reciprocal."""
 
     def kernel(head: Head, scale_inv: Ref, operand: Any, log_totals: Ref, scaled: Ref) -> None:
-        def stores(block: jax.Array, tile: jax.Array) -> list[Store]:
+        def stores(block: jax.Array, tile: jax.Array) -> Stores:
             precise = Store(head.tile(scaled, block), saturated(tile, 1 / scale_inv[0], scaled.dtype))
             return [precise, *quantized(head, operand, scale_inv, block, 0, tile)]
 
@@ -90,8 +90,8 @@ def forward_fp8(
 
     out, log_totals = _forward_types(config, inputs)
     results = _operand_type(config, inputs, out, dtype), log_totals, out.update(dtype=jnp.float16)
-    walks = _forward_walks(inputs)
-    return Fp8AttentionOutputs(*_launch(kernel, "forward_fp8", config, walks, results, interpret, inputs, scale_inv))
+    grid = _forward_grid(inputs)
+    return Fp8AttentionOutputs(*_launch(kernel, "forward_fp8", config, grid, results, interpret, inputs, scale_inv))
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames="interpret")
@@ -109,15 +109,15 @@ def backward(
     """
 
     def kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_arrays: Sequence[Ref], d_bias: Ref) -> None:
-        def stores(which: int, block: jax.Array, tile: jax.Array) -> list[Store]:
+        def stores(which: int, block: jax.Array, tile: jax.Array) -> Stores:
             index, part = head.place(which)
             return [Store(head.tile(d_arrays[index], block, part), tile)]
 
         _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
 
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
-    walks = inputs.ranges.shape[1]
-    return _launch(kernel, "backward", config, walks, results, interpret, inputs, log_totals, means, d_out)
+    grid = _backward_grid(inputs)
+    return _launch(kernel, "backward", config, grid, results, interpret, inputs, log_totals, means, d_out)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
@@ -136,20 +136,32 @@ def backward_fp8(
     def kernel(
         head: Head, log_totals: Ref, means: Ref, d_out: Ref, scale_invs: Any, operands: Any, d_bias: Ref
     ) -> None:
-        def stores(which: int, block: jax.Array, tile: jax.Array) -> list[Store]:
+        def stores(which: int, block: jax.Array, tile: jax.Array) -> Stores:
             index, part = head.place(which)
             return quantized(head, operands[index], scale_invs[index], block, part, tile)
 
         _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
 
     results = tuple(_operand_type(config, inputs, x, dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
-    walks = inputs.ranges.shape[1]
+    grid = _backward_grid(inputs)
     operands = inputs, log_totals, means, d_out, scale_invs
-    return _launch(kernel, "backward_fp8", config, walks, results, interpret, *operands)
+    return _launch(kernel, "backward_fp8", config, grid, results, interpret, *operands)
 
 
-def _forward_walks(inputs: AttentionInputs) -> int:
-    return inputs.query_blocks // blocks_per_walk(inputs.query_blocks, inputs.bias is not None)
+class _Grid(NamedTuple):
+    """The blocks of threads for one head of one sequence, and the warpgroups in each."""
+
+    walks: int
+    warpgroups: int = 1
+
+
+def _forward_grid(inputs: AttentionInputs) -> _Grid:
+    warpgroups = forward_warpgroups(inputs.query_blocks, inputs.bias is not None)
+    return _Grid(inputs.query_blocks // warpgroups, warpgroups)
+
+
+def _backward_grid(inputs: AttentionInputs) -> _Grid:
+    return _Grid(walks=inputs.ranges.shape[1])
 
 
 def _forward_types(config: AttentionConfig, inputs: AttentionInputs) -> tuple[Any, Any]:
@@ -180,34 +192,34 @@ def _launch(
     kernel: Callable[..., None],
     name: str,
     config: AttentionConfig,
-    walks: int,
+    grid: _Grid,
     results: Any,
     interpret: bool,
     inputs: AttentionInputs,
     *operands: Any,
 ) -> Any:
-    """Runs `walks` blocks of threads for each head of each sequence."""
+    threads: dict[str, Any] = {}
+    if grid.warpgroups > 1:
+        threads = {"num_threads": grid.warpgroups, "thread_name": WARPGROUP_AXIS}
     # The blocks of one head are neighbours in the grid, so they find its keys and values in the cache.
     return plgpu.kernel(
-        lambda inputs, *refs: kernel(Head(config, inputs), *refs),
+        lambda inputs, *refs: kernel(Head(config, inputs, grid.warpgroups), *refs),
         out_type=results,
-        grid=(len(inputs.query_ids), inputs.heads(config), walks),
+        grid=(len(inputs.query_ids), inputs.heads(config), grid.walks),
         grid_names=("sequence", "head", "walk"),
         kernel_name=f"t5_attention_{name}_causal" if config.causal else f"t5_attention_{name}",
         compiler_params=plgpu.CompilerParams(
-            approx_math=True,
-            reduction_scratch_bytes=_AMAX_SCRATCH_BYTES,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **threads,
     )(inputs, *operands)
 
 
 def _forward_kernel(head: Head, log_totals: Ref, stores: _OutputStores) -> None:
-    """Flash attention for one walk's queries. A carry is the softmax's running sum, its maximum and the output."""
+    """Flash attention for one block of queries. The carry is the softmax's running sum, its maximum and the output."""
     config = head.config
-    count = blocks_per_walk(head.inputs.query_blocks, head.inputs.bias is not None)
-    blocks = [count * lax.axis_index("walk") + index for index in range(count)]
+    block = head.warpgroups * lax.axis_index("walk") + head.warpgroup
     width = config.head_dim
 
     def step(_: Any, bias: jax.Array, q: Ref, k: Ref, v: Ref, keep_mask: Ref, carry: Any) -> Any:
@@ -222,15 +234,8 @@ def _forward_kernel(head: Head, log_totals: Ref, stores: _OutputStores) -> None:
         (result,) = matmuls((result * broadcast_rows(decay, width), weights.astype(v.dtype), v))
         return total, new_max, result
 
-    def finish(block: jax.Array, carry: Any) -> list[Store]:
-        total, row_max, result = carry
-        total = jnp.where(total == 0, 1.0, total)  # A query that sees no key gives zeros.
-        if log_totals is not None:
-            head.of(log_totals)[span(block)] = row_max + jnp.log2(total)
-        return stores(block, result * broadcast_rows(1 / (total * config.keep_rate), width))
-
-    carries = head.walk(
-        blocks,
+    total, row_max, result = head.walk(
+        block,
         of_keys=False,
         start=(full(0), full(_INITIAL_MAX), full(0, width)),
         own=[head.part(_Q)],
@@ -238,7 +243,10 @@ def _forward_kernel(head: Head, log_totals: Ref, stores: _OutputStores) -> None:
         vectors=[head.keep_mask],
         step=step,
     )
-    store([each for block, carry in zip(blocks, carries, strict=True) for each in finish(block, carry)])
+    total = jnp.where(total == 0, 1.0, total)  # A query that sees no key gives zeros.
+    if log_totals is not None:
+        head.of(log_totals)[span(block)] = row_max + jnp.log2(total)
+    store(head, stores(block, result * broadcast_rows(1 / (total * config.keep_rate), width)))
 
 
 def _backward_kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_bias: Ref, stores: _GradientStores) -> None:
@@ -288,8 +296,8 @@ def _query_gradient(
 
         d_q = full(0, config.head_dim)
         far_sums = None if sums is None else (full(0), full(0))
-        ((d_q, far_sums),) = head.walk(
-            [block],
+        d_q, far_sums = head.walk(
+            block,
             of_keys=False,
             start=(d_q, far_sums),
             own=[head.part(_Q), d_out],
@@ -299,7 +307,7 @@ def _query_gradient(
         )
         if sums is not None:
             sums.store_far(far_sums)
-        store(stores(_Q, block, d_q * (config.query_scale / config.keep_rate)))
+        store(head, stores(_Q, block, d_q * (config.query_scale / config.keep_rate)))
 
     if d_bias is None:
         run()
@@ -323,8 +331,8 @@ def _key_gradients(
         )
         return matmuls((d_k, d_logits.astype(q.dtype), q), (d_v, weights.astype(q.dtype), d_out))
 
-    ((d_k, d_v),) = head.walk(
-        [block],
+    d_k, d_v = head.walk(
+        block,
         of_keys=True,
         start=(full(0, config.head_dim), full(0, config.head_dim)),
         own=[head.part(_K), head.part(_V)],
@@ -335,7 +343,7 @@ def _key_gradients(
     d_k = d_k * (config.query_scale / config.keep_rate)
     if keep_mask is not None:
         d_v = d_v * broadcast_rows(keep_mask * (1 / config.keep_rate), config.head_dim)
-    store(stores(_K, block, d_k) + stores(_V, block, d_v))
+    store(head, stores(_K, block, d_k) + stores(_V, block, d_v))
 
 
 class _DiagonalSums:

@@ -119,8 +119,8 @@ def remainder_of(exact: jax.Array) -> jax.Array:
     return jnp.clip(error * _REMAINDER_SCALE, -largest, largest)
 
 
-def blocks_per_walk(query_blocks: int, has_bias: bool) -> int:
-    """How many blocks of queries share each fetch of keys, values and bias in the forward pass.
+def forward_warpgroups(query_blocks: int, has_bias: bool) -> int:
+    """How many warpgroups, each with a block of queries, share each fetch of keys, values and bias.
 
     Two do in self-attention of 256 to 1,408 positions, which L2 would otherwise hold back. Shorter ones wait for HBM.
     Longer ones, cross-attention and the backward pass wait for their matmuls.

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from t5x_te.kernels.attention_inputs import BLOCK
-from t5x_te.kernels.attention_walk import Head, Ref, smem_tiles, span
+from t5x_te.kernels.attention_walk import Head, Ref, load_column_vector, smem_tiles, span
 from t5x_te.kernels.operands import Fp8Operand, saturated
 
 
@@ -25,19 +24,41 @@ class Store(NamedTuple):
     transposed: bool = False
 
 
-def store(stores: Sequence[Store]) -> None:
-    """Stores the tiles through the shared memory that a walk has given back."""
+class AmaxStore(NamedTuple):
+    """The largest magnitudes of a tile's rows, and the place of their maximum: `slots[index]`."""
 
-    def through(buffers: Sequence[Ref]) -> None:
-        for buffer, (_, tile, transposed) in zip(buffers, stores, strict=True):
+    slots: Ref
+    index: jax.Array
+    by_row: jax.Array
+
+
+Stores = list[Store | AmaxStore]
+
+
+def store(head: Head, stores: Stores) -> None:
+    """Stores a warpgroup's results through the shared memory that its walk has given back."""
+    tiles = [each for each in stores if isinstance(each, Store)]
+    maxima = [each for each in stores if isinstance(each, AmaxStore)]
+
+    def through(*shared: Sequence[Ref]) -> None:
+        tile_buffers, row_buffers = ([buffer.at[head.warpgroup] for buffer in buffers] for buffers in shared)
+        for buffer, (_, tile, transposed) in zip(tile_buffers, tiles, strict=True):
             view = buffer.T if transposed else buffer
             view[...] = tile.astype(buffer.dtype)
         plgpu.commit_smem()
-        for buffer, (destination, _, _) in zip(buffers, stores, strict=True):
+        for buffer, (destination, _, _) in zip(tile_buffers, tiles, strict=True):
             plgpu.copy_smem_to_gmem(buffer, destination)
+        for buffer, (slots, index, by_row) in zip(row_buffers, maxima, strict=True):
+            # Mosaic's own reduction across warps has one scratch buffer, in which two warpgroups would race.
+            buffer[...] = by_row
+            slots[index] = load_column_vector(buffer).max(0)
         plgpu.wait_smem_to_gmem(0)
 
-    pl.run_scoped(through, [smem_tiles(destination.shape, destination.dtype) for destination, _, _ in stores])
+    head.scoped(
+        through,
+        [smem_tiles((head.warpgroups, *destination.shape), destination.dtype) for destination, _, _ in tiles],
+        [plgpu.SMEM((head.warpgroups, BLOCK), jnp.float32) for _ in maxima],
+    )
 
 
 def operand_type(sequences: int, length: int, parts: int, heads: int, head_dim: int, dtype: str) -> Fp8Operand:
@@ -55,16 +76,16 @@ def operand_type(sequences: int, length: int, parts: int, heads: int, head_dim: 
     )
 
 
-def quantized(head: Head, operand: Any, scale_inv: Ref, block: jax.Array, part: int, tile: jax.Array) -> list[Store]:
-    """Writes a tile's amax, and returns the stores of its FP8 values. `operand` refers to `operand_type`'s arrays."""
+def quantized(head: Head, operand: Any, scale_inv: Ref, block: jax.Array, part: int, tile: jax.Array) -> Stores:
+    """The stores of a tile as part of an FP8 operand. `operand` refers to `operand_type`'s arrays."""
     dtype = operand.values.dtype
     scale = 1 / scale_inv[0]
     # An 8-bit tile cannot change its layout, so both copies are cast from one of 16 bits.
     rounded = tile.astype(jnp.bfloat16)
     turned = plgpu.layout_cast(rounded, plgpu.Layout.WGMMA_TRANSPOSED)
-    head.of(operand.amax)[part, block] = jnp.abs(rounded.astype(jnp.float32)).max(1).max(0)
     tokens = span(lax.axis_index("sequence") * operand.amax.shape[-1] + block)
     return [
         Store(head.tile(operand.values, block, part), saturated(rounded, scale, dtype)),
         Store(operand.transposed.at[head.columns(part), tokens], saturated(turned, scale, dtype), transposed=True),
+        AmaxStore(head.of(operand.amax).at[part], block, jnp.abs(rounded.astype(jnp.float32)).max(1)),
     ]

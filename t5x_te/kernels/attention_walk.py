@@ -17,15 +17,31 @@ from t5x_te.kernels.attention_inputs import BLOCK, AttentionConfig, near_blocks
 _F32 = jnp.float32
 _LAYOUT = plgpu.Layout.WGMMA  # of a matmul's result
 
+WARPGROUP_AXIS = "warpgroup"
+
 Ref = Any
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """The head of one sequence that this block of threads works on. `inputs` holds references to global memory."""
+    """The head of one sequence that this block of threads works on.
+
+    Attributes:
+      inputs: References to global memory.
+      warpgroups: In the block of threads. Two own consecutive blocks of queries, and share every fetch.
+    """
 
     config: AttentionConfig
     inputs: Any
+    warpgroups: int = 1
+
+    @property
+    def warpgroup(self) -> Any:
+        return lax.axis_index(WARPGROUP_AXIS) if self.warpgroups > 1 else 0
+
+    def scoped(self, function: Callable[..., Any], *buffers: Any) -> Any:
+        """Calls `function` with shared memory that all the warpgroups see, once all have left any earlier scope."""
+        return pl.run_scoped(function, *buffers, collective_axes=WARPGROUP_AXIS if self.warpgroups > 1 else ())
 
     @property
     def to_base_2(self) -> float:
@@ -74,48 +90,55 @@ class Head:
 
     def walk(
         self,
-        blocks: Sequence[jax.Array],
+        block: jax.Array,
         of_keys: bool,
         own: Sequence[Callable[[jax.Array], Ref]],
         others: Sequence[Callable[[jax.Array], Ref]],
         vectors: Sequence[Ref],
         step: Callable[..., Any],
         start: Any,
-    ) -> list[Any]:
-        """For each of `blocks`, `step` folded over those of the other side's blocks that it visits.
+    ) -> Any:
+        """`step` folded over those of the other side's blocks that this warpgroup's `block` visits.
 
         `step` gets the key block's offset from the query block, the bias with minus infinity where it is masked, then
         the tiles of `own` and `others` and the blocks of `vectors` in shared memory, and the carry.
 
-        Several `blocks` are consecutive blocks of queries, which share every fetch. Each needs the tile of the bias
-        that the one before it needed a step earlier, so those tiles pass through a ring of buffers.
+        Of two warpgroups, the first fetches for both. The second needs the tile of the bias that the first needed a
+        step earlier, so those tiles stay for two steps.
         """
         inputs = self.inputs
         sequence = lax.axis_index("sequence")
         head = lax.axis_index("head")
+        warpgroup = self.warpgroup
+        is_paired = self.warpgroups > 1
         own_ids = inputs.key_ids if of_keys else inputs.query_ids
         other_ids = inputs.query_ids if of_keys else inputs.key_ids
         vectors = [other_ids.at[sequence], *vectors]
-        count = len(blocks)
         bias_tiles: Ref = None
         if inputs.bias is not None:
             bias_tiles = inputs.bias.transposed if of_keys else inputs.bias.tiles
 
-        def offset_of(index: int, other: jax.Array) -> jax.Array:
-            return blocks[index] - other if of_keys else other - blocks[index]
+        def offset_of(other: jax.Array) -> jax.Array:
+            return block - other if of_keys else other - block
 
-        def run(own_tiles: Any, tiles: Any, vector_buffers: Any, bias_ring: Ref, *barriers: Ref) -> list[Any]:
-            own_arrived, other_arrived = barriers
+        def range_of(block: jax.Array) -> tuple[jax.Array, jax.Array]:
+            row = block + inputs.query_blocks if of_keys else block
+            return inputs.ranges[sequence, row, 0], inputs.ranges[sequence, row, 1]
 
-            def bias_buffer(index: int, other: jax.Array) -> Ref:
-                return bias_ring.at[lax.rem(other + count - index, count)]
+        def run(all_own_tiles: Any, tiles: Any, vector_buffers: Any, bias_buffers: Ref, *barriers: Ref) -> Any:
+            own_tiles = [buffers.at[warpgroup] for buffers in all_own_tiles]
+            own_barriers, other_arrived, released = barriers
+            own_arrived = own_barriers.at[warpgroup]
 
-            def fetch_bias(index: int, other: jax.Array, arrived: Ref) -> None:
-                offset = offset_of(index, other)
+            def bias_buffer(other: jax.Array) -> Ref:
+                return bias_buffers.at[lax.rem(other + warpgroup, self.warpgroups)]
+
+            def fetch_bias(other: jax.Array, arrived: Ref, is_needed: Any = True) -> None:
+                offset = offset_of(other)
                 lax.cond(
-                    self.is_near(offset),
+                    self.is_near(offset) & is_needed,
                     lambda: plgpu.copy_gmem_to_smem(
-                        bias_tiles.at[head, offset - self.near.start], bias_buffer(index, other), arrived
+                        bias_tiles.at[head, offset - self.near.start], bias_buffer(other), arrived
                     ),
                     lambda: plgpu.barrier_arrive(arrived),
                 )
@@ -127,72 +150,67 @@ class Head:
                 for vector, buffer in zip(vectors, vector_buffers, strict=True):
                     if vector is not None:
                         plgpu.copy_gmem_to_smem(vector.at[span(other)], buffer.at[stage], other_arrived)
-                if bias_ring is not None:
-                    fetch_bias(0, other, other_arrived)
+                if bias_tiles is not None:
+                    fetch_bias(other, other_arrived)
 
-            def bias_of(index: int, other: jax.Array) -> jax.Array:
-                if bias_ring is None:
+            def fetch_if_any(other: jax.Array) -> None:
+                pl.when((other < end) & (warpgroup == 0))(lambda: fetch(other))
+
+            def bias_of(other: jax.Array) -> jax.Array:
+                if bias_tiles is None:
                     return full(0, BLOCK)
-                offset = offset_of(index, other)
+                offset = offset_of(other)
                 return lax.cond(
                     self.is_near(offset),
-                    lambda: plgpu.load(bias_buffer(index, other), layout=_LAYOUT).astype(_F32),
+                    lambda: plgpu.load(bias_buffer(other), layout=_LAYOUT).astype(_F32),
                     lambda: full(lax.select(offset < 0, *far_bias) * (1 / self.config.query_scale), BLOCK),
                 )
 
-            def visit_tile(index: int, other: jax.Array, carry: Any) -> Any:
+            def release_buffers() -> None:
+                """Waits until every thread has read the bias's oldest tile, and left the other stage."""
+                plgpu.commit_smem()
+                if is_paired:
+                    plgpu.barrier_arrive(released)
+                    pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(released))
+
+            def visit(other: jax.Array, carry: Any) -> Any:
                 stage = lax.rem(other, 2)
                 ids, *staged = (None if buffer is None else buffer.at[stage] for buffer in vector_buffers)
-                bias = jnp.where(segments[index] == load_column_tile(ids), bias_of(index, other), -jnp.inf)
-                if index == count - 1:
-                    plgpu.commit_smem()  # Every thread has now read the ring's oldest tile, and left the other stage.
-                    pl.when(other + 1 < end)(lambda: fetch(other + 1))
-                operands = (
-                    offset_of(index, other),
-                    bias,
-                    *own_tiles[index],
-                    *(tile.at[stage] for tile in tiles),
-                    *staged,
-                )
-                if count == 1:
-                    return step(*operands, carry)
-                is_visited = (firsts[index] <= other) & (other < ends[index])
-                return lax.cond(is_visited, lambda: step(*operands, carry), lambda: carry)
-
-            def visit(other: jax.Array, carries: list[Any]) -> list[Any]:
                 plgpu.barrier_wait(other_arrived)
-                # The last block goes first, as the next fetch replaces its tile of the bias.
-                last_first = [visit_tile(index, other, carries[index]) for index in reversed(range(count))]
-                return last_first[::-1]
+                bias = jnp.where(segments == load_column_tile(ids), bias_of(other), -jnp.inf)
+                release_buffers()
+                fetch_if_any(other + 1)
+                operands = offset_of(other), bias, *own_tiles, *(tile.at[stage] for tile in tiles), *staged
+                if not is_paired:
+                    return step(*operands, carry)
+                return lax.cond((own_first <= other) & (other < own_end), lambda: step(*operands, carry), lambda: carry)
 
-            for block, buffers in zip(blocks, own_tiles, strict=True):
-                for source, buffer in zip(own, buffers, strict=True):
-                    plgpu.copy_gmem_to_smem(source(block), buffer, own_arrived)
-            range_rows = [block + inputs.query_blocks if of_keys else block for block in blocks]
-            firsts = [inputs.ranges[sequence, row, 0] for row in range_rows]
-            ends = [inputs.ranges[sequence, row, 1] for row in range_rows]
-            first = functools.reduce(lax.min, firsts)
-            end = functools.reduce(lax.max, ends)
-            pl.when(first < end)(lambda: fetch(first))
-            segments = [load_row_tile(own_ids.at[sequence, span(block)]) for block in blocks]
-            if bias_ring is not None:
-                for index in range(1, count):
-                    fetch_bias(index, first, own_arrived)
+            for source, buffer in zip(own, own_tiles, strict=True):
+                plgpu.copy_gmem_to_smem(source(block), buffer, own_arrived)
+            first, end = own_first, own_end = range_of(block)
+            if is_paired:
+                partner_first, partner_end = range_of(block ^ 1)
+                first = lax.min(own_first, partner_first)
+                end = lax.max(own_end, partner_end)
+                fetch_bias(first, own_arrived, is_needed=warpgroup == 1)
+            fetch_if_any(first)
+            segments = load_row_tile(own_ids.at[sequence, span(block)])
+            if bias_tiles is not None:
                 far_bias = [inputs.bias.diagonals[head, len(self.near), at] for at in (0, BLOCK)]
             plgpu.barrier_wait(own_arrived)
-            return lax.fori_loop(first, end, visit, [start] * count)
+            return lax.fori_loop(first, end, visit, start)
 
         shape = BLOCK, self.config.head_dim
-        own_copies = count * len(own) + (0 if bias_tiles is None else count - 1)
         copies = len(others) + sum(x is not None for x in (*vectors, bias_tiles))
-        return pl.run_scoped(
+        return self.scoped(
             run,
-            [[smem_tiles(shape, self.dtype) for _ in own] for _ in blocks],
+            [smem_tiles((self.warpgroups, *shape), self.dtype) for _ in own],
             [smem_tiles((2, *shape), self.dtype) for _ in others],
             [None if vector is None else plgpu.SMEM((2, BLOCK), vector.dtype) for vector in vectors],
-            None if bias_tiles is None else smem_tiles((count, BLOCK, BLOCK), bias_tiles.dtype),
-            plgpu.Barrier(num_arrivals=own_copies),
+            None if bias_tiles is None else smem_tiles((self.warpgroups, BLOCK, BLOCK), bias_tiles.dtype),
+            plgpu.Barrier(num_arrivals=len(own) + is_paired, num_barriers=self.warpgroups),
             plgpu.Barrier(num_arrivals=copies),
+            plgpu.Barrier(num_arrivals=self.warpgroups) if is_paired else None,
         )
 
 
@@ -237,7 +255,10 @@ def load_row_tile(vector: Ref) -> jax.Array:
     return broadcast_rows(load_row_vector(vector))
 
 
+def load_column_vector(vector: Ref) -> jax.Array:
+    return plgpu.load(vector, layout=_LAYOUT.reduce(0), optimized=False)
+
+
 def load_column_tile(vector: Ref) -> jax.Array:
     """A tile whose column j is filled with `vector[j]`, loaded from memory."""
-    x = plgpu.load(vector, layout=_LAYOUT.reduce(0), optimized=False)
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, (BLOCK, BLOCK), [1]), _LAYOUT)
+    return plgpu.layout_cast(lax.broadcast_in_dim(load_column_vector(vector), (BLOCK, BLOCK), [1]), _LAYOUT)
