@@ -41,7 +41,7 @@ from t5x_te.kernels.attention_walk import (
     matmuls,
     span,
 )
-from t5x_te.kernels.operands import Fp8Operand, saturated
+from t5x_te.kernels.operands import Fp8Operand
 
 _F32 = jnp.float32
 _SLAB = 8  # rows of a tile that are read together when its diagonals are added up
@@ -83,7 +83,7 @@ def forward_fp8(
 
     def kernel(head: Head, scale_inv: Ref, operand: Any, log_totals: Ref, scaled: Ref) -> None:
         def stores(block: jax.Array, tile: jax.Array) -> Stores:
-            precise = Store(head.tile(scaled, block), saturated(tile, 1 / scale_inv[0], scaled.dtype))
+            precise = Store(head.tile(scaled, block), tile, scale=1 / scale_inv[0])
             return [precise, *quantized(head, operand, scale_inv, block, 0, tile)]
 
         _forward_kernel(head, log_totals, stores)

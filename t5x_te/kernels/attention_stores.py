@@ -17,11 +17,20 @@ from t5x_te.kernels.operands import Fp8Operand, saturated
 
 
 class Store(NamedTuple):
-    """A tile in registers and its place in global memory, where it lies `transposed` or not."""
+    """A tile in registers and its place in global memory, where it lies `transposed` or not.
+
+    With a `scale`, the tile is multiplied by it and saturates in the destination's dtype.
+    """
 
     destination: Ref
     tile: jax.Array
+    scale: jax.Array | None = None
     transposed: bool = False
+
+    def write_to(self, buffer: Ref) -> None:
+        tile = plgpu.layout_cast(self.tile, plgpu.Layout.WGMMA_TRANSPOSED) if self.transposed else self.tile
+        view = buffer.T if self.transposed else buffer
+        view[...] = tile.astype(buffer.dtype) if self.scale is None else saturated(tile, self.scale, buffer.dtype)
 
 
 class AmaxStore(NamedTuple):
@@ -42,21 +51,20 @@ def store(head: Head, stores: Stores) -> None:
 
     def through(*shared: Sequence[Ref]) -> None:
         tile_buffers, row_buffers = ([buffer.at[head.warpgroup] for buffer in buffers] for buffers in shared)
-        for buffer, (_, tile, transposed) in zip(tile_buffers, tiles, strict=True):
-            view = buffer.T if transposed else buffer
-            view[...] = tile.astype(buffer.dtype)
-        plgpu.commit_smem()
-        for buffer, (destination, _, _) in zip(tile_buffers, tiles, strict=True):
-            plgpu.copy_smem_to_gmem(buffer, destination)
         for buffer, (slots, index, by_row) in zip(row_buffers, maxima, strict=True):
             # Mosaic's own reduction across warps has one scratch buffer, in which two warpgroups would race.
             buffer[...] = by_row
             slots[index] = load_column_vector(buffer).max(0)
+        for buffer, tile in zip(tile_buffers, tiles, strict=True):
+            tile.write_to(buffer)
+        plgpu.commit_smem()
+        for buffer, tile in zip(tile_buffers, tiles, strict=True):
+            plgpu.copy_smem_to_gmem(buffer, tile.destination)
         plgpu.wait_smem_to_gmem(0)
 
     head.scoped(
         through,
-        [smem_tiles((head.warpgroups, *destination.shape), destination.dtype) for destination, _, _ in tiles],
+        [smem_tiles((head.warpgroups, *tile.destination.shape), tile.destination.dtype) for tile in tiles],
         [plgpu.SMEM((head.warpgroups, BLOCK), jnp.float32) for _ in maxima],
     )
 
@@ -78,14 +86,13 @@ def operand_type(sequences: int, length: int, parts: int, heads: int, head_dim: 
 
 def quantized(head: Head, operand: Any, scale_inv: Ref, block: jax.Array, part: int, tile: jax.Array) -> Stores:
     """The stores of a tile as part of an FP8 operand. `operand` refers to `operand_type`'s arrays."""
-    dtype = operand.values.dtype
     scale = 1 / scale_inv[0]
     # An 8-bit tile cannot change its layout, so both copies are cast from one of 16 bits.
     rounded = tile.astype(jnp.bfloat16)
-    turned = plgpu.layout_cast(rounded, plgpu.Layout.WGMMA_TRANSPOSED)
+    row_maxima = jnp.abs(tile).max(1).astype(jnp.bfloat16).astype(jnp.float32)
     tokens = span(lax.axis_index("sequence") * operand.amax.shape[-1] + block)
     return [
-        Store(head.tile(operand.values, block, part), saturated(rounded, scale, dtype)),
-        Store(operand.transposed.at[head.columns(part), tokens], saturated(turned, scale, dtype), transposed=True),
-        AmaxStore(head.of(operand.amax).at[part], block, jnp.abs(rounded.astype(jnp.float32)).max(1)),
+        Store(head.tile(operand.values, block, part), rounded, scale),
+        Store(operand.transposed.at[head.columns(part), tokens], rounded, scale, transposed=True),
+        AmaxStore(head.of(operand.amax).at[part], block, row_maxima),
     ]

@@ -166,24 +166,26 @@ class Head:
                     lambda: full(lax.select(offset < 0, *far_bias) * (1 / self.config.query_scale), BLOCK),
                 )
 
-            def release_buffers() -> None:
-                """Waits until every thread has read the bias's oldest tile, and left the other stage."""
+            def move_on(other: jax.Array) -> None:
+                """Starts the next fetch, once every thread has read the bias's oldest tile and left the other stage."""
                 plgpu.commit_smem()
                 if is_paired:
                     plgpu.barrier_arrive(released)
                     pl.when(warpgroup == 0)(lambda: plgpu.barrier_wait(released))
+                fetch_if_any(other + 1)
 
             def visit(other: jax.Array, carry: Any) -> Any:
                 stage = lax.rem(other, 2)
                 ids, *staged = (None if buffer is None else buffer.at[stage] for buffer in vector_buffers)
                 plgpu.barrier_wait(other_arrived)
                 bias = jnp.where(segments == load_column_tile(ids), bias_of(other), -jnp.inf)
-                release_buffers()
-                fetch_if_any(other + 1)
-                operands = offset_of(other), bias, *own_tiles, *(tile.at[stage] for tile in tiles), *staged
-                if not is_paired:
-                    return step(*operands, carry)
-                return lax.cond((own_first <= other) & (other < own_end), lambda: step(*operands, carry), lambda: carry)
+                move_on(other)
+                return step(offset_of(other), bias, *own_tiles, *(tile.at[stage] for tile in tiles), *staged, carry)
+
+            def let_pass(other: jax.Array, _: None) -> None:
+                """A step at a block that only the other warpgroup visits."""
+                plgpu.barrier_wait(other_arrived)
+                move_on(other)
 
             for source, buffer in zip(own, own_tiles, strict=True):
                 plgpu.copy_gmem_to_smem(source(block), buffer, own_arrived)
@@ -198,7 +200,13 @@ class Head:
             if bias_tiles is not None:
                 far_bias = [inputs.bias.diagonals[head, len(self.near), at] for at in (0, BLOCK)]
             plgpu.barrier_wait(own_arrived)
-            return lax.fori_loop(first, end, visit, start)
+            if not is_paired:
+                return lax.fori_loop(first, end, visit, start)
+            own_first = lax.min(own_first, end)
+            lax.fori_loop(first, own_first, let_pass, None)
+            carry = lax.fori_loop(own_first, own_end, visit, start)
+            lax.fori_loop(lax.max(own_first, own_end), end, let_pass, None)
+            return carry
 
         shape = BLOCK, self.config.head_dim
         copies = len(others) + sum(x is not None for x in (*vectors, bias_tiles))
