@@ -13,17 +13,15 @@ from t5x_te.training.losses.projection import Sums
 
 @dataclasses.dataclass(frozen=True)
 class Dpo(Loss):
-    """Per pair: -log sigmoid(margin). The margin is `beta` times how much more than the reference the model prefers
-    the chosen answer, in log-odds.
+    """Per pair: -log sigmoid(margin). `accuracy` is the share of pairs with a margin above 0.
 
-    `accuracy` is the share of pairs with a margin above 0, and `likelihood_accuracy` the share in which the chosen
-    answer is the likelier one.
+    The margin is `beta` times the log-odds of the chosen answer against the rejected one, less the reference's.
     """
 
     beta: float = 0.1
 
     fields = PREFERENCE
-    metrics = ("margin", "accuracy", "likelihood_accuracy")
+    metrics = ("margin", "accuracy")
     compares_with = "reference"
 
     def __post_init__(self) -> None:
@@ -31,10 +29,9 @@ class Dpo(Loss):
 
     def sums(self, batch: LossBatch, model: Outputs, reference: Outputs | None) -> Sums:
         assert reference is not None
-        preference = _log_odds(model)
-        margin = self.beta * (preference - _log_odds(reference))
-        metrics = {"margin": margin, "accuracy": margin > 0, "likelihood_accuracy": preference > 0}
-        return jax.tree.map(batch.total, Sums(-jax.nn.log_sigmoid(margin), metrics))
+        margin = self.beta * (_log_odds(model) - _log_odds(reference))
+        metrics = {"margin": batch.total(margin), "accuracy": batch.total(margin > 0)}
+        return Sums(batch.total(-jax.nn.log_sigmoid(margin)), metrics)
 
 
 def _log_odds(outputs: Outputs) -> jax.Array:
