@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
 from t5x_te.checkpoints.hf.names import config_from_architecture, hf_names
 from t5x_te.data.fields import WEIGHT, Compound
@@ -89,13 +90,14 @@ def lora_model():
     return ALL.applied_to(make_model(architecture=STUDENT))
 
 
-def gradients(name, backend="plain", packed=True, layout=(1, 1, 1), microbatches=2, lora=False, fp8=None, params=None):
+@functools.cache
+def gradients(name, backend="plain", packed=True, layout=(1, 1, 1), microbatches=2, lora=False):
     """Under LoRA, DPO's reference is the base."""
     loss = LOSSES[name]
     mesh = mesh_of(*layout)
     model = make_model(backend, STUDENT, mesh, scan_layers=True)
     model = ALL.applied_to(model) if lora else model
-    params, frozen = split_weights(model, mesh, params)
+    params, frozen = split_weights(model, mesh)
     reference, held = None, {"frozen": {}, "factors": {}}
     if loss.compares_with:
         architecture = TEACHER if name == "distillation" else STUDENT
@@ -107,9 +109,8 @@ def gradients(name, backend="plain", packed=True, layout=(1, 1, 1), microbatches
     batch = put_batch(mesh, batch_for(name, packed))
     with jax.set_mesh(mesh), pytest.MonkeyPatch.context() as patch:
         patch.setattr(projection, "CHUNK_TOKENS", 24)
-        fp8 = model.initial_fp8() if fp8 is None else jax.device_get(fp8)
         weights = reference_weights(reference, held, frozen)
-        return jax.jit(objective.gradients)(params, fp8, batch, None, frozen, weights)
+        return jax.jit(objective.gradients)(params, model.initial_fp8(), batch, None, frozen, weights)
 
 
 def peer_of(architecture, params):
@@ -197,10 +198,9 @@ def test_with_lora_on_a_mesh_they_still_equal_pytorchs(name, layout):
 def test_every_backend_agrees_with_the_plain_one(name, backend):
     """FP8's scales start at 1, so this is its first step, at about its worst."""
     ours, plain = gradients(name, backend), gradients(name)
-    as_vector = lambda result: np.concatenate([np.ravel(x) for x in jax.tree.leaves(result.grads)])  # noqa: E731
     loss_tolerance, tolerance = (0.05, 0.4) if backend.endswith("fp8") else (1e-5, 1e-4)
     assert relative_error(ours.sums.loss, plain.sums.loss) < loss_tolerance
-    assert relative_error(as_vector(ours), as_vector(plain)) < tolerance
+    assert relative_error(ravel_pytree(ours.grads)[0], ravel_pytree(plain.grads)[0]) < tolerance
     for path, history in flatten(ours.fp8).items():
         if path.endswith("mlp/kernel_1_amax_history"):  # The kernel was measured once, and the reference's never.
             kernel = tiny_params(STUDENT)[path.partition("/")[0]]["layers_0"]["mlp"]["wo"]["kernel"]
