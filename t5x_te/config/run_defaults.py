@@ -7,7 +7,6 @@ from typing import Any
 import gin
 
 from t5x_te.checkpoints.upgrade import kept_defaults
-from t5x_te.config.configurables.losses import LossChoice
 from t5x_te.config.statements import Config, Key
 from t5x_te.errors import require_number
 from t5x_te.training.losses import CrossEntropy
@@ -48,7 +47,7 @@ def _has_reference(config: Config) -> bool:
     """Whether the loss measures how far the model has moved from a reference, as DPO does."""
     if Key("", "trainer.LossChoice", "loss") not in config.bindings:
         return False
-    choice: LossChoice = gin.get_configurable("trainer.LossChoice")()
+    choice = gin.get_configurable("trainer.LossChoice")()
     return choice.build(CrossEntropy()).compares_with == "reference"
 
 
@@ -58,7 +57,7 @@ def _learning_rate(config: Config) -> float:
         return _FINETUNING_RATE
     alpha = config.macro_value("LORA_ALPHA")
     require_number("LORA_ALPHA", alpha, minimum=1e-6)
-    return _LORA_RATE * math.sqrt(_LORA_ALPHA / alpha)
+    return float(f"{_LORA_RATE * math.sqrt(_LORA_ALPHA / alpha):.2g}")
 
 
 def _rebind(config: Config, macro: str, value: Any) -> None:

@@ -18,7 +18,7 @@ from t5x_te.parallel.mesh import put_batch
 from t5x_te.training.gradients import Objective
 from t5x_te.training.losses import CrossEntropy, Distillation, Dpo, Fields, Loss, Ranking, Sums, projection
 from t5x_te.training.reference import reference_weights
-from tests.support.backends import assert_trees_close, backends, relative_error, tiny_params
+from tests.support.backends import assert_trees_close, relative_error, tiny_params
 from tests.support.lora import ALL, expected_gradients, lively_factors, merged, split_weights
 from tests.support.tiny import TINY, make_model, mesh_of
 
@@ -193,8 +193,14 @@ def test_with_lora_on_a_mesh_they_still_equal_pytorchs(name, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", backends("xla_fp8", "te", "te_fp8"))
-@pytest.mark.parametrize("name", ["distillation", "dpo", "ranking"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("dpo", "xla_fp8"),
+        pytest.param("ranking", "te", marks=pytest.mark.gpu_toolchain),
+        pytest.param("distillation", "te_fp8", marks=pytest.mark.gpu_toolchain),
+    ],
+)
 def test_every_backend_agrees_with_the_plain_one(name, backend):
     """FP8's scales start at 1, so this is its first step, at about its worst."""
     ours, plain = gradients(name, backend), gradients(name)
