@@ -94,7 +94,8 @@ class Fp8Matmul:
         if norm_scale is None or self.epsilon is None:
             return self.quantize_input(ElementwiseOp(), QuantizeInputs((x,)), scalings), None
         # XLA folds this sum into whatever makes x, so the kernel need never see a whole row.
-        inverse_rms = jax.lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean((1, 2)) + self.epsilon)
+        # It folds in the root too, if no other operation follows the sum.
+        inverse_rms = jax.lax.rsqrt(((jnp.square(x.astype(jnp.float32)) + self.epsilon) / x.shape[2]).sum((1, 2)))
         inputs = QuantizeInputs((x,), inverse_rms, norm_scale[None])
         return self.quantize_input(ElementwiseOp(), inputs, scalings), Norm(x, norm_scale, inverse_rms)
 
@@ -122,34 +123,52 @@ class Fp8Matmul:
 
     def input_gradient(self, saved: Saved, dy8: Fp8Operand, d_residual: Any = None) -> tuple[jax.Array, Any]:
         """The gradients of the input [T, 1, I] and of the norm's scale, which is None without a norm."""
+        dx, partial_sums = self._input_gradient(saved, dy8, d_residual)
+        return dx, None if partial_sums is None else partial_sums.sum(0)
+
+    def kernel_gradient(self, saved: Saved, dy8: Fp8Operand) -> jax.Array | None:
+        """None for a kernel with `weight_slots`, whose gradient is part of `scalings_gradient`."""
+        if saved.scalings[1].weight_slots is not None:
+            return None
+        return jax.lax.reduce_sum(self._kernel_gradients(saved, dy8), (0,))
+
+    def scalings_gradient(self, saved: Saved, dy8: Fp8Operand) -> Any:
+        """What the three quantisations measured, as the gradient of the scalings."""
+        d_x, d_kernel, d_dy = map(Scaling.gradient, saved.scalings, (*saved.amax, dy8.amax))
+        if (slots := saved.scalings[1].weight_slots) is not None:
+            d_kernel = d_kernel._replace(weight_slots=self._kernel_gradients(saved, dy8).reshape(slots.shape))
+        return d_x, d_kernel, d_dy
+
+    def gradients(self, saved: Saved, dy8: Fp8Operand, d_residual: Any = None) -> tuple[Any, ...]:
+        """The gradients of the input, the norm's scale, the kernel and the scalings."""
+        d_x, d_kernel, d_dy = self.scalings_gradient(saved, dy8)
+        slots = saved.scalings[0].weight_slots
+        if slots is None or d_residual is None:
+            dx, d_norm_scale = self.input_gradient(saved, dy8, d_residual)
+        else:
+            dx, partial_sums = self._input_gradient(saved, dy8, d_residual)
+            d_x = d_x._replace(weight_slots=_padded_on_each_device(partial_sums, len(slots)))
+            d_norm_scale = None
+        return dx, d_norm_scale, self.kernel_gradient(saved, dy8), (d_x, d_kernel, d_dy)
+
+    def _input_gradient(self, saved: Saved, dy8: Fp8Operand, d_residual: Any) -> tuple[jax.Array, Any]:
+        """The input's gradient, and partial sums of that of the norm's scale."""
         in_axis, out_axis = self.gathered_axes
         kernel = constrain(saved.kernel, in_axis, None, out_axis)
         dx = _gemm("tpo,ipo->ti", dy8.values, kernel, gemm_factors(saved.scalings).input_gradient)
         dx = constrain(dx, "batch", in_axis)
-        d_norm_scale = None
-        if saved.norm is not None:
-            dx, d_norm_scale = self._norm_gradients(dx, d_residual, *saved.norm)
-        return dx[:, None], d_norm_scale
-
-    def kernel_gradient(self, saved: Saved, dy8: Fp8Operand) -> jax.Array:
-        factor = gemm_factors(saved.scalings).kernel_gradient
-        return _kernel_gradient(self.gathered_axes, saved.x_transposed[0], dy8.transposed, factor)
-
-    def scalings_gradient(self, saved: Saved, dy8: Fp8Operand) -> Any:
-        """What the three quantisations measured, as the gradient of the scalings."""
-        return tuple(map(Scaling.gradient, saved.scalings, (*saved.amax, dy8.amax)))
-
-    def gradients(self, saved: Saved, dy8: Fp8Operand, d_residual: Any = None) -> tuple[Any, ...]:
-        """The gradients of the input, the norm's scale, the kernel and the scalings."""
-        dx, d_norm_scale = self.input_gradient(saved, dy8, d_residual)
-        return dx, d_norm_scale, self.kernel_gradient(saved, dy8), self.scalings_gradient(saved, dy8)
-
-    def _norm_gradients(self, dy: jax.Array, d_residual: Any, x: jax.Array, *norm: jax.Array) -> tuple[Any, Any]:
+        if saved.norm is None:
+            return dx[:, None], None
+        x, *norm = saved.norm
         if d_residual is None:
-            dx, partial_sums = norm_gradient.reference_norm_gradient(dy, x[:, 0], jnp.zeros(()), *norm)
+            dx, partial_sums = norm_gradient.reference_norm_gradient(dx, x[:, 0], jnp.zeros(()), *norm)
         else:
-            dx, partial_sums = _sharded_norm_gradient(self.backend.emulated, dy, x[:, 0], d_residual[:, 0], *norm)
-        return dx, partial_sums.sum(0)
+            dx, partial_sums = _sharded_norm_gradient(self.backend.emulated, dx, x[:, 0], d_residual[:, 0], *norm)
+        return dx[:, None], partial_sums
+
+    def _kernel_gradients(self, saved: Saved, dy8: Fp8Operand) -> jax.Array:
+        factor = gemm_factors(saved.scalings).kernel_gradient
+        return _product_of_each_shard(self.gathered_axes, saved.x_transposed[0], dy8.transposed, factor)
 
     def _operand(
         self, op: ElementwiseOp, dtype: str, inputs: QuantizeInputs, scaling: Scaling, axes: Axes
@@ -197,21 +216,31 @@ def _gemm(subscripts: str, a: jax.Array, b: jax.Array, factor: jax.Array, backwa
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _kernel_gradient(axes: Axes, x: jax.Array, dy: jax.Array, factor: jax.Array) -> jax.Array:
-    """Each device scales its own product, in the GEMM. XLA would sum across devices first, and scale in a kernel."""
-    product = functools.partial(_gemm, "it,pot->ipo")
+def _product_of_each_shard(axes: Axes, x: jax.Array, dy: jax.Array, factor: jax.Array) -> jax.Array:
+    """The kernel's gradient for each shard of the batch. XLA would sum them first, and scale the sum in a kernel."""
+
+    def product(*operands: jax.Array) -> jax.Array:
+        return _gemm("it,pot->ipo", *operands)[None]
+
     if automatic_batch_shards() == 1:
         return product(x, dy, factor)
     mesh = jax.sharding.get_abstract_mesh()
     batch, rows, columns = partition_spec(("batch", *axes), without=mesh.manual_axes)
-    products = jax.shard_map(
-        lambda *operands: product(*operands)[None],
+    return jax.shard_map(
+        product,
         in_specs=(PartitionSpec(rows, batch), PartitionSpec(None, columns, batch), PartitionSpec()),
         out_specs=PartitionSpec(batch, rows, None, columns),
         axis_names=set(mesh.auto_axes),
         check_vma=False,
     )(x, dy, factor)
-    return jax.lax.reduce_sum(products, (0,))
+
+
+def _padded_on_each_device(partial_sums: jax.Array, rows: int) -> jax.Array:
+    """With rows of zeros, which XLA never stores, after each device's own."""
+    shards = automatic_batch_shards()
+    by_device = partial_sums.reshape(shards, -1, partial_sums.shape[1])
+    padding = rows // shards - by_device.shape[1]
+    return constrain(jnp.pad(by_device, [(0, 0), (0, padding), (0, 0)]).reshape(rows, -1), "batch", None)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -23,6 +23,7 @@ from t5x_te.kernels.operands import Fp8Operand
 FORWARD_DTYPE = "float8_e4m3fn"
 KERNEL_NAMES = {"": "kernel", "_0": "wi_kernel", "_1": "wo_kernel"}  # by the postfix of their FP8 variables
 QUANTIZED = "_fp8"  # ends the name under which a module may find a kernel's `Fp8Operand`, beside the kernel
+SLOTS = "_slots"  # the same for a weight's `model.gradient_slots`
 
 _SCALE = "_scale"
 _HISTORY = "_amax_history"
@@ -31,13 +32,15 @@ _HISTORY = "_amax_history"
 class Scaling(NamedTuple):
     """Delayed scaling of one tensor: its scale [1], and slots whose gradient reports the tensor's amax.
 
-    A kernel that the step has already quantised with that scale comes with its `operand`. The kernel itself is then not
-    read, and only takes the gradient.
+    Attributes:
+      operand: A kernel that the step has already quantised. The kernel itself then only takes the gradient.
+      weight_slots: Their gradient may report that of the kernel, or of the input's norm's scale, as partial sums.
     """
 
     scale: jax.Array
     amax: jax.Array
     operand: Fp8Operand | None = None
+    weight_slots: jax.Array | None = None
 
     def gradient(self, amax: jax.Array) -> "Scaling":
         return Scaling(jnp.zeros_like(self.scale), jnp.broadcast_to(amax, self.amax.shape))
@@ -67,17 +70,23 @@ class XlaFp8Backend(PlainBackend):
         return _fp8_matmul(self.settings, x, kernel.astype(x.dtype), self.scalings(module, postfix))
 
     def scalings(self, module: nn.Module, postfix: str = "") -> Scalings:
-        def scaling(name: str, operand: Fp8Operand | None = None) -> Scaling | None:
+        def scaling(name: str, operand: Any = None, slots: Any = None) -> Scaling | None:
             if self.settings.scaling != "delayed":
                 return None
             return Scaling(
                 module.variable(FP8_COLLECTION, name + _SCALE, jnp.ones, 1).value,
                 module.variable(FP8_COLLECTION, name + _HISTORY, jnp.zeros, self.settings.amax_history_len).value,
                 operand,
+                slots,
             )
 
-        kernel8 = module.get_variable("params", KERNEL_NAMES[postfix] + QUANTIZED)
-        return scaling(f"x{postfix}"), scaling(f"kernel{postfix}", kernel8), scaling(f"grad{postfix}")
+        given = functools.partial(module.get_variable, "params")
+        kernel = KERNEL_NAMES[postfix]
+        return (
+            scaling(f"x{postfix}", slots=given("scale" + SLOTS)),
+            scaling(f"kernel{postfix}", given(kernel + QUANTIZED), given(kernel + SLOTS)),
+            scaling(f"grad{postfix}"),
+        )
 
     def fp8_variables(self, state: dict[str, Any]) -> dict[str, Any]:
         """The state with each history replaced by slots for the amax, which is all that the modules report."""

@@ -15,6 +15,7 @@ from t5x_te.backends.base import FP8_COLLECTION, Backend
 from t5x_te.backends.xla_fp8 import QUANTIZED, XlaFp8Backend
 from t5x_te.model import fp8_operands, layout
 from t5x_te.model.architecture import Architecture
+from t5x_te.model.gradient_slots import with_norm_slots
 from t5x_te.model.lora import Lora, WithAdapters, arrange_factors, factor_specs
 from t5x_te.model.network import T5
 from t5x_te.model.options import ModelOptions
@@ -76,6 +77,8 @@ class Model:
         if not options.scan_layers:
             cast_once = "dense" in self.backend.fused
             fp8 = fp8_operands.unstack_with_one_memory_scale(fp8) if cast_once else layout.unstack_layers(fp8)
+        if self.backend.fused and not options.scan_layers:
+            weights = with_norm_slots(weights)
         variables = {"params": weights, FP8_COLLECTION: fp8}
         backend: Any = WithAdapters(self.backend) if self.lora else self.backend
         with self.tracing():

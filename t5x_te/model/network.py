@@ -18,6 +18,7 @@ from t5x_te.model.gradient_order import GradientOrder
 from t5x_te.model.layers import DecoderLayer, EncoderLayer, RmsNorm, T5Module
 from t5x_te.model.relative_bias import RelativeBias
 from t5x_te.model.remat import rematerialised
+from t5x_te.model.staged_order import StagedOrder, reduces_in_stages
 from t5x_te.parallel.mesh import automatic_batch_shards
 
 Features = Mapping[str, jax.Array]
@@ -136,6 +137,8 @@ class T5(T5Module):
             tokens = jnp.concatenate([encoder_tokens, decoder_tokens], axis=1)
             x, y = jnp.split(self.embed(tokens), [encoder_tokens.shape[1]], axis=1)
         encoded = self.encoder(x, Mask(input_segments, input_segments, packed=packed), order)
+        if order is not None:
+            encoded, y = order.between_stacks(encoded, y)
         self_mask = Mask(target_segments, target_segments, causal=True, packed=packed)
         memory_mask = Mask(attended_segments, input_segments, packed=packed)
         return self.decoder(y, self_mask, encoded, memory_mask, order)[:, :target_length]
@@ -145,7 +148,10 @@ class T5(T5Module):
         if self.options.scan_layers or automatic_batch_shards() == 1:
             return self(features), self.output_kernel()
         layers = [layer.variables["params"] for layer in (*self.encoder.layers, *self.decoder.layers)]
-        order = GradientOrder([*layers, {"kernel": self.output_kernel()}])
+        layers.append({"kernel": self.output_kernel()})
+        order = GradientOrder(layers)
+        if reduces_in_stages(self.backend, jax.sharding.get_abstract_mesh()):
+            order = StagedOrder(layers, len(self.encoder.layers))
         return self(features, order), order.next_weights()["kernel"]
 
     def embed(self, tokens: jax.Array) -> jax.Array:
