@@ -17,10 +17,12 @@ from transformer_engine.jax import flax as te_flax
 from transformer_engine.jax import sharding as te_sharding
 from transformer_engine.jax.cpp_extensions import amax, normalization
 from transformer_engine.jax.cpp_extensions.gemm import GemmPrimitive
+from transformer_engine.jax.quantize.quantizer import DelayedScaleQuantizer
 
 from t5x_te.backends.base import Backend
 from t5x_te.backends.settings import BackendSettings
 from t5x_te.backends.te_quirks import mlp_error
+from t5x_te.backends.xla_fp8 import XlaFp8Backend
 from t5x_te.errors import UserError
 from t5x_te.parallel.mesh import BATCH_AXES, automatic_batch_shards, partition_spec
 
@@ -39,6 +41,7 @@ _LOGICAL_AXES = {name: name for name in ("batch", "embed", "joined_kv", "mlp")} 
 _AXIS_RULES = tuple((theirs, partition_spec((ours,))[0]) for theirs, ours in _LOGICAL_AXES.items())
 _TOKENS = ("batch", None, None)
 _MXFP8_BLOCK = 32  # tokens that share a scale, which must be of one sequence
+_UPDATE = DelayedScaleQuantizer.update
 _SUPPLIED = nn.initializers.zeros  # values always come from `model.parameters`
 
 
@@ -49,6 +52,14 @@ def _sum_over_batch(x: jax.Array, _mesh: Any) -> jax.Array:
 def _amax_over_shards(_scope: Any, local_amax: jax.Array, spec: tuple[Any, ...], *_: Any) -> jax.Array:
     axes = tuple(jax.tree.leaves(tuple(spec)))
     return jax.lax.pmax(local_amax, axes) if axes else local_amax
+
+
+def _update_or_report(quantizer: Any, amax: jax.Array) -> None:
+    """TE's update of a tensor's state, unless `fp8_variables` has put a slot for the amax in its history's place."""
+    if quantizer.amax_history.ndim == 1:
+        _UPDATE(quantizer, amax)
+    else:
+        quantizer.amax_history = amax.reshape(quantizer.amax_history.shape)
 
 
 def _replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
@@ -69,6 +80,8 @@ _replace(normalization, "all_reduce_sum_along_dp_fsdp_tpsp", _sum_over_batch)
 # Under current scaling, TE lets each device scale its own shard but tells XLA that all hold the same scale. Whatever
 # XLA then moves between devices in FP8 is decoded wrongly.
 _replace(amax.AmaxScope, "all_reduce_amax_along_TPSP_and_FSDP", _amax_over_shards)
+# TE updates each tensor's scale and history by itself, in five kernels.
+_replace(DelayedScaleQuantizer, "update", _update_or_report)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +126,13 @@ class TransformerEngineBackend(Backend):
         matmuls = _matmuls_left_to_xla() if full_float32 and GemmPrimitive.enabled() else contextlib.nullcontext()
         with autocast, matmuls, nn.logical_axis_rules(_AXIS_RULES):
             yield
+
+    def fp8_variables(self, state: dict[str, Any]) -> dict[str, Any]:
+        return XlaFp8Backend(self.settings).fp8_variables(state)
+
+    def next_fp8(self, state: dict[str, Any], gradient: dict[str, Any]) -> dict[str, Any]:
+        """The state that TE would compute, but for all tensors at once."""
+        return XlaFp8Backend(self.settings).next_fp8(state, gradient)
 
     def verify(self) -> None:
         """Checks that the installed TE has the two quirks which `_NormMlp` undoes. Needs a mesh of one device."""

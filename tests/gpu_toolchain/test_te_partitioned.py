@@ -85,6 +85,13 @@ def test_training_with_delayed_scaling(shape, microbatches):
     assert_as_on_one_device(*after_two_steps(trainer_on(shape, microbatches=microbatches)))
 
 
+def test_the_state_is_the_one_that_te_itself_would_compute(monkeypatch):
+    ours = on_one_device()[2]
+    for method in ("fp8_variables", "next_fp8"):
+        monkeypatch.delattr(f"t5x_te.backends.transformer_engine.TransformerEngineBackend.{method}")
+    assert_trees_close(ours, after_two_steps(trainer_on(()))[2], 1e-6)
+
+
 def test_a_step_compiled_by_a_thread_that_knows_no_mesh():
     trainer = trainer_on((1, 4, 1))
     lowered = trainer.trace(trainer.abstract_batch(16, 32, 16, packed=True)).lower()
@@ -92,8 +99,9 @@ def test_a_step_compiled_by_a_thread_that_knows_no_mesh():
         assert_as_on_one_device(*after_two_steps(trainer, pool.submit(lowered.compile).result()))
 
 
-def test_training_without_fp8():
-    assert_trees_close(after_two_steps(trainer_on(FSDP_MODEL, "te"))[1], on_one_device("te")[1], 1e-4)
+@pytest.mark.parametrize("shape", [FSDP_MODEL, (*DATA_MODEL, 2)], ids=str)
+def test_training_without_fp8(shape):
+    assert_trees_close(after_two_steps(trainer_on(shape, "te"))[1], on_one_device("te")[1], 1e-4)
 
 
 def test_training_with_current_scaling():
