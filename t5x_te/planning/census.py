@@ -170,12 +170,18 @@ def score_tensors(program: Program, rows: int, heads: int, lengths: Sequence[int
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """A collective that a step calls `runs` times. `bytes` is what each GPU sends in one call, in a ring."""
+    """A collective that a step calls `runs` times.
+
+    Attributes:
+      bytes: What each GPU sends in one call, in a ring.
+      scale_up: XLA assigned it to the scale-up fabric (NVLink), whose collectives have a stream of their own.
+    """
 
     kind: str
     groups: Groups
     runs: int
     bytes: float
+    scale_up: bool = False
 
 
 def collectives(program: Program) -> list[Collective]:
@@ -189,4 +195,5 @@ def collective(instruction: Instruction, devices: int) -> Collective | None:
     groups = device_groups(instruction, devices)
     n = len(groups[0])
     share = {"all-reduce": 2 * (n - 1) / n, "all-gather": n - 1, "collective-permute": 1}.get(kind, (n - 1) / n)
-    return Collective(kind, groups, instruction.runs, share * sum(operand.bytes for operand in instruction.operands))
+    sent = share * sum(operand.bytes for operand in instruction.operands)
+    return Collective(kind, groups, instruction.runs, sent, "SCALE_UP_FABRIC" in instruction.attributes)

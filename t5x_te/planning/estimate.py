@@ -144,22 +144,24 @@ class _Step:
     def timeline(self, body: Sequence[hlo.Instruction], rates: Rates) -> _Timeline:
         """One pass over `body`.
 
-        Collectives queue on a stream of their own, in the schedule's order, and kernels wait at each one's "-done".
+        Collectives queue on a stream of their own, or on a second if XLA assigned them to the scale-up fabric. NCCL
+        starts them in the schedule's order, whichever their stream, and kernels wait at each one's "-done".
         """
-        computing = lost = waited = stream_free = 0.0
+        computing = lost = waited = started = 0.0
+        stream_free = {False: 0.0, True: 0.0}
         ends: dict[hlo.Instruction, float] = {}
 
         def compute(seconds: float, contention: float) -> None:
             nonlocal computing, lost
-            stream_busy = max(stream_free - computing - waited, 0)
+            stream_busy = max(max(stream_free.values()) - computing - waited, 0)
             lost += contention * min(seconds, stream_busy)
             computing += seconds
 
         for instruction in body:
             awaited = instruction.operands[0] if instruction.opcode.endswith("-done") else None
             if collective := self._collectives.get(instruction):
-                stream_free = max(stream_free, computing + waited) + collective_seconds(collective, rates)
-                ends[instruction] = stream_free
+                started = max(started, stream_free[collective.scale_up], computing + waited)
+                ends[instruction] = stream_free[collective.scale_up] = started + collective_seconds(collective, rates)
                 if not instruction.asynchronous or '"is_sync":true' in instruction.attributes:
                     awaited = instruction
             elif instruction in self._kernels:
