@@ -27,12 +27,14 @@ class Backend(abc.ABC):
     Attributes:
       emulated: FP8, Transformer Engine or our attention is running without its GPU kernels.
       fused: The methods, of `MODULES`, whose modules use our own FP8 kernels.
+      sequence_parallel: Its modules may take and return activations that are split by position.
     """
 
     settings: BackendSettings
     attention: AttentionKernel = dataclasses.field(default_factory=UnfusedAttention)
     emulated: bool = False
     fused: tuple[str, ...] = ()
+    sequence_parallel: bool = dataclasses.field(default=True, kw_only=True)
 
     # Whether the modules may be traced for one data shard at a time, inside `jax.shard_map`.
     runs_per_shard: ClassVar[bool] = True
@@ -56,6 +58,10 @@ class Backend(abc.ABC):
 
         Its parameters are `scale` [E], `wi_kernel` [E, activations, hidden] and `wo_kernel` [hidden, E].
         """
+
+    def length_axis(self, length: int) -> str | None:
+        """The logical axis of the positions between blocks: "length" under `parallel.sequence`, and else None."""
+        return None
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which this backend's modules are traced, backward pass included."""

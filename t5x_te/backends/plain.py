@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from t5x_te.backends.base import Backend, rms_norm
+from t5x_te.parallel import sequence
 from t5x_te.parallel.mesh import constrain
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -38,13 +39,27 @@ class PlainBackend(Backend):
         return "plain"
 
     def dense(self, features: tuple[int, ...], kernel_axes: tuple[str | None, ...]) -> nn.Module:
-        return Dense(self, features)
+        return Dense(self, features, ends_block=kernel_axes[-1] == "embed")
 
     def norm_dense(self, features: tuple[int, ...], kernel_axes: tuple[str | None, ...], epsilon: float) -> nn.Module:
         return Dense(self, features, epsilon)
 
     def norm_mlp(self, hidden: int, activations: tuple[str, ...], dropout_rate: float, epsilon: float) -> nn.Module:
         return NormMlp(self, hidden, activations, dropout_rate, epsilon)
+
+    def length_axis(self, length: int) -> str | None:
+        # Our FP8 kernels are checked on whole sequences.
+        return "length" if self.sequence_parallel and not self.fused and sequence.can_split(length) else None
+
+    def first_matmul(self, module: nn.Module, x: jax.Array, kernel: jax.Array, postfix: str = "") -> jax.Array:
+        """`matmul` at the start of a block."""
+        matmul = functools.partial(self.matmul, module, kernel=kernel, postfix=postfix)
+        return sequence.after_gather(matmul, x) if self.length_axis(x.shape[1]) else matmul(x)
+
+    def last_matmul(self, module: nn.Module, x: jax.Array, kernel: jax.Array, postfix: str = "") -> jax.Array:
+        """`matmul` at the end of a block."""
+        matmul = functools.partial(self.matmul, module, kernel=kernel, postfix=postfix)
+        return sequence.before_scatter(matmul, x) if self.length_axis(x.shape[1]) else matmul(x)
 
     def matmul(self, module: nn.Module, x: jax.Array, kernel: jax.Array, postfix: str = "") -> jax.Array:
         """x [B, L, I] times kernel [I, ...]. A subclass may keep state in `module`, under names with `postfix`."""
@@ -59,12 +74,15 @@ class Dense(nn.Module):
     backend: PlainBackend
     features: tuple[int, ...]
     norm_epsilon: float | None = None
+    ends_block: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         norm_scale, kernel = self.weights(x.shape[-1])
         if self.norm_epsilon is not None:
-            x = rms_norm(x, norm_scale, self.norm_epsilon)
+            return self.backend.first_matmul(self, rms_norm(x, norm_scale, self.norm_epsilon), kernel)
+        if self.ends_block:
+            return self.backend.last_matmul(self, x, kernel)
         return self.backend.matmul(self, x, kernel)
 
     @nn.nowrap
@@ -84,10 +102,10 @@ class NormMlp(nn.Module):
     def __call__(self, x: jax.Array, deterministic: bool) -> jax.Array:
         norm_scale, wi, wo = self.weights(x.shape[-1])
         x = rms_norm(x, norm_scale, self.norm_epsilon)
-        gates = self.backend.matmul(self, x, wi, "_0")
+        gates = self.backend.first_matmul(self, x, wi, "_0")
         gates = checkpoint_name(constrain(gates, "batch", None, None, "mlp"), "ffn1")
         hidden = self.dropout()(activate(self.activations, gates), deterministic)
-        return self.backend.matmul(self, hidden, wo, "_1")
+        return self.backend.last_matmul(self, hidden, wo, "_1")
 
     @nn.nowrap
     def weights(self, width: int) -> tuple[jax.Array, jax.Array, jax.Array]:

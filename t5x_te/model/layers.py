@@ -53,7 +53,15 @@ class T5Module(nn.Module):
         return self.backend.attention.format_bias(bias(), x.shape[1], causal, self.architecture.query_scale)
 
     def add_residual(self, branch: jax.Array, x: jax.Array) -> jax.Array:
-        return constrain(x + self.dropout(branch), "batch", None, None)
+        return self.between_blocks(x + self.dropout(branch))
+
+    def between_blocks(self, x: jax.Array) -> jax.Array:
+        """x [B, L, E], sharded as it is outside attention and the MLP."""
+        return constrain(x, "batch", self.backend.length_axis(x.shape[1]), None)
+
+    def gathered(self, x: jax.Array) -> jax.Array:
+        """x [B, L, E] from between blocks, with whole sequences on each device."""
+        return constrain(self.between_blocks(x), "batch", None, None)
 
     def make_mlp(self) -> nn.Module:
         arch = self.architecture
@@ -84,7 +92,7 @@ class Attention(T5Module):
     def project_output(self, context: jax.Array) -> jax.Array:
         """The output projection [B, L, E] of a context [B, L, H, D] or [B, L, H * D]."""
         context = constrain(context.reshape(*context.shape[:2], -1), "batch", None, "joined_kv")
-        return checkpoint_name(constrain(self.out(context), "batch", None, None), "projection")
+        return checkpoint_name(self.between_blocks(self.out(context)), "projection")
 
 
 class SelfAttention(Attention):
@@ -104,7 +112,7 @@ class SelfAttention(Attention):
         if self.options.fuse_qkv_params:
             qkv, x = with_residual(self.qkv, x)
             return self.projections([qkv]), x
-        normed = self.norm(x)
+        normed = self.gathered(self.norm(x))
         return self.projections([self.query(normed), self.key(normed), self.value(normed)]), x
 
     def __call__(self, x: jax.Array, bias: Any, mask: Mask) -> tuple[jax.Array, jax.Array]:

@@ -19,6 +19,7 @@ DATA_AXES = ("data", "optimizer")
 BATCH_AXES = (*DATA_AXES, "fsdp")
 
 _MOST_OPTIMIZER_SHARDS = 64  # More would save nothing that counts, and lengthen every ring.
+_MOST_PACED_SHARDS = 256  # A longer ring is worth it where `paces_data_axis` then holds.
 
 # T5X's logical axis names. Those not listed are never split.
 _MESH_AXES: dict[str | None, tuple[str, ...]] = {
@@ -27,6 +28,7 @@ _MESH_AXES: dict[str | None, tuple[str, ...]] = {
     "embed": ("fsdp",),
     "heads": ("model",),
     "joined_kv": ("model",),
+    "length": ("model",),  # only between blocks, under sequence parallelism
     "mlp": ("model",),
     "vocab": ("model",),
 }
@@ -73,6 +75,8 @@ def optimizer_shards(settings: MeshSettings, mesh: Mesh, width: int) -> int:
     """The most devices of the data axis that can split every matrix of a model this wide: 16 of 144, for one."""
     common = math.gcd(data_shards(mesh), width // mesh.shape["fsdp"]) if settings.shard_optimizer else 1
     shards = max(n for n in range(1, _MOST_OPTIMIZER_SHARDS + 1) if common % n == 0)
+    if common == data_shards(mesh) <= _MOST_PACED_SHARDS and paces_data_axis(with_optimizer_shards(mesh, common)):
+        shards = common
     if settings.shard_optimizer is True and shards == 1 < data_shards(mesh):
         raise UserError(
             f"SHARD_OPTIMIZER is on, but no group of the data axis's {data_shards(mesh)} devices divides the model's "
@@ -107,6 +111,14 @@ def automatic_batch_shards() -> int:
     """The same for the batch that traced code sees: inside `shard_map`, some of the cutting is already done."""
     mesh = jax.sharding.get_abstract_mesh()
     return math.prod(mesh.shape[axis] for axis in BATCH_AXES if axis in mesh.auto_axes)
+
+
+def paces_data_axis(mesh: Mesh | AbstractMesh) -> bool:
+    """Whether it suits `model.layer_order`: the model axis sends within each layer, and the data axis between them.
+
+    The whole data axis must shard the optimizer. Where a reduction has a second stage, XLA overlaps only that.
+    """
+    return mesh.shape.get("model", 1) > 1 and data_shards(mesh) == mesh.shape["optimizer"] > 1 == mesh.shape["fsdp"]
 
 
 def partition_spec(axes: Sequence[Axis], without: Sequence[str] = ()) -> PartitionSpec:
