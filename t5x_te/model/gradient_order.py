@@ -13,13 +13,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from t5x_te.model.parameters import Tree, flatten, unflatten
 
-# How many more layers the backward pass may go through before a layer's gradients must be reduced. XLA may merge a
-# layer's reduction with the next one's, and again in its second stage between nodes; that must leave one to overlap.
-_SLACK_LAYERS = 3
-
 
 class GradientOrder:
     """The weights of consecutive layers, with barriers that order their gradients. It changes no value."""
+
+    # How many more layers the backward pass may go through before a layer's gradients must be reduced. XLA may merge
+    # a layer's reduction with the next one's, and again in its second stage between nodes; one must be left to overlap.
+    slack_layers = 3
 
     def __init__(self, weights: Sequence[Tree]) -> None:
         self._waiting = collections.deque(map(flatten, weights))
@@ -27,14 +27,22 @@ class GradientOrder:
 
     def apply(self, layer: nn.Module, x: jax.Array, *context: Any) -> Any:
         """The result of the next layer, a bound module, on its weights from this queue."""
-        while self._waiting and len(self._ready) <= _SLACK_LAYERS:
+        x = self._make_ready(x)
+        variables = {"params": self.next_weights()}
+        return nn.map_variables(lambda layer: layer(x, *context), "params", lambda _: variables)(layer)
+
+    def _make_ready(self, x: jax.Array) -> jax.Array:
+        while self._waiting and len(self._ready) <= self.slack_layers:
             weights = self._waiting.popleft()
             # The small gradients are cheaper to send all at once, at the end.
             kernels = {name: weight for name, weight in weights.items() if name.endswith("kernel")}
             x, kernels = _gradient_barrier(x, kernels)
             self._ready.append(weights | kernels)
-        variables = {"params": self.next_weights()}
-        return nn.map_variables(lambda layer: layer(x, *context), "params", lambda _: variables)(layer)
+        return x
+
+    def between_stacks(self, encoded: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The encoder's output and the decoder's input, which a subclass may order too."""
+        return encoded, y
 
     def next_weights(self) -> Tree:
         return unflatten(self._ready.popleft())

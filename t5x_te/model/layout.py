@@ -143,6 +143,13 @@ def gather_first_layers_first(arch: Architecture, options: ModelOptions, stored:
     return constrain_arranged(arch, options, unflatten(flat | first | rest))
 
 
+def gather_first_layer(arch: Architecture, options: ModelOptions, stored: Tree) -> Tree:
+    """`constrain_arranged` for the weights that `layer_order` does not gather."""
+    flat = flatten(stored)
+    first = {path: x for path, x in flat.items() if "encoder/layers_0/" in path or not path.endswith("kernel")}
+    return unflatten(flat | flatten(constrain_arranged(arch, options, unflatten(first))))
+
+
 def cast_kernels(weights: Tree, dtype: str) -> Tree:
     """The weights with their kernels in `dtype`.
 

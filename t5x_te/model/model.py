@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from t5x_te.backends.base import FP8_COLLECTION, Backend
 from t5x_te.model import layout
 from t5x_te.model.architecture import Architecture
+from t5x_te.model.layer_order import is_paced
 from t5x_te.model.lora import Lora, WithAdapters, arrange_factors, factor_specs
 from t5x_te.model.network import T5
 from t5x_te.model.options import ModelOptions
@@ -86,8 +87,11 @@ class Model:
         return layout.add(weights, factors)
 
     @jax.named_scope("weights")
-    def weights(self, params: Tree) -> Tree:
-        """`params` arranged, cast and gathered for computing, under `jit`. `layout.add` adds any frozen weights."""
+    def weights(self, params: Tree, for_one_pass: bool = False) -> Tree:
+        """`params` arranged, cast and gathered for computing, under `jit`. `layout.add` adds any frozen weights.
+
+        If they are `for_one_pass` of `T5.loss_operands`, what that gathers layer by layer is left to it.
+        """
         arch = self.architecture
         options = self.options
         arranged = layout.cast_kernels(self.arrange(params), options.dtype)
@@ -95,6 +99,8 @@ class Model:
             return layout.constrain_arranged(arch, options, arranged)
         # The embedding is only ever read in `dtype`, so it is gathered in that too.
         arranged = self.as_stored(_with_embedding_in(options.dtype, arranged))
+        if for_one_pass and is_paced(jax.sharding.get_abstract_mesh(), options, self.backend):
+            return _with_embedding_in("float32", layout.gather_first_layer(arch, options, arranged))
         return _with_embedding_in("float32", layout.gather_first_layers_first(arch, options, arranged))
 
     def as_stored(self, arranged: Tree) -> Tree:
@@ -102,9 +108,11 @@ class Model:
         return layout.constrain_arranged(self.architecture, self.options, arranged, stored=True)
 
     def for_inference(self, has_fp8_scales: bool) -> "Model":
-        """`for_evaluation`, with unrolled layers as decoding needs, and no dropout or remat."""
+        """`for_evaluation`, with unrolled layers as decoding needs, and no dropout, remat or sequence parallelism."""
         options = dataclasses.replace(self.options, dropout_rate=0.0, scan_layers=False, remat_policy="none")
-        return dataclasses.replace(self.for_evaluation(has_fp8_scales), options=options)
+        model = self.for_evaluation(has_fp8_scales)
+        backend = dataclasses.replace(model.backend, sequence_parallel=False)
+        return dataclasses.replace(model, options=options, backend=backend)
 
     def for_evaluation(self, has_fp8_scales: bool) -> "Model":
         """The model without our FP8 kernels. If training left no FP8 scales, it uses current scaling."""

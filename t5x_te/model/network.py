@@ -15,10 +15,12 @@ from t5x_te.backends.attention import Bias, Mask
 from t5x_te.backends.base import FP8_COLLECTION
 from t5x_te.model.embedding import look_up
 from t5x_te.model.gradient_order import GradientOrder
+from t5x_te.model.layer_order import LayerOrder, is_paced
 from t5x_te.model.layers import DecoderLayer, EncoderLayer, RmsNorm, T5Module
+from t5x_te.model.layout import constrain_arranged
 from t5x_te.model.relative_bias import RelativeBias
 from t5x_te.model.remat import rematerialised
-from t5x_te.parallel.mesh import automatic_batch_shards
+from t5x_te.parallel.mesh import automatic_batch_shards, constrain
 
 Features = Mapping[str, jax.Array]
 
@@ -60,6 +62,7 @@ class Stack(T5Module):
 
     def run_layers(self, order: GradientOrder | None, x: jax.Array, *context: Any) -> jax.Array:
         layers = [self.layers] if self.options.scan_layers else self.layers
+        x = self.between_blocks(constrain(x, "batch", None, None))
         for layer in layers:
             if order is None:
                 x, _ = layer(x, *context)
@@ -76,7 +79,7 @@ class Encoder(Stack):
 
     def __call__(self, x: jax.Array, mask: Mask, order: GradientOrder | None = None) -> jax.Array:
         x = self.run_layers(order, self.dropout(x), self.shared_bias(x), mask)
-        return self.dropout(self.encoder_norm(x), broadcast_axis=None)
+        return self.gathered(self.dropout(self.encoder_norm(x), broadcast_axis=None))
 
 
 class Decoder(Stack):
@@ -89,7 +92,7 @@ class Decoder(Stack):
         self, y: jax.Array, mask: Mask, encoded: jax.Array, memory_mask: Mask, order: GradientOrder | None = None
     ) -> jax.Array:
         y = self.run_layers(order, self.dropout(y), self.shared_bias(y), mask, encoded, memory_mask)
-        return self.dropout(self.final_norm(y))
+        return self.gathered(self.dropout(self.final_norm(y)))
 
     def final_norm(self, y: jax.Array) -> jax.Array:
         y = self.decoder_norm(y)
@@ -133,6 +136,8 @@ class T5(T5Module):
             tokens = jnp.concatenate([encoder_tokens, decoder_tokens], axis=1)
             x, y = jnp.split(self.embed(tokens), [encoder_tokens.shape[1]], axis=1)
         encoded = self.encoder(x, Mask(input_segments, input_segments, packed=packed), order)
+        if order is not None:
+            encoded, y = order.between_stacks(encoded, y)
         self_mask = Mask(target_segments, target_segments, causal=True, packed=packed)
         memory_mask = Mask(target_segments, input_segments, packed=packed)
         return self.decoder(y, self_mask, encoded, memory_mask, order)[:, :target_length]
@@ -141,9 +146,13 @@ class T5(T5Module):
         """The decoder's output and `output_kernel`, for a pass that may be differentiated."""
         if self.options.scan_layers or automatic_batch_shards() == 1:
             return self(features), self.output_kernel()
-        layers = [layer.variables["params"] for layer in (*self.encoder.layers, *self.decoder.layers)]
-        order = GradientOrder([*layers, {"kernel": self.output_kernel()}])
-        return self(features, order), order.next_weights()["kernel"]
+        modules = *self.encoder.layers, *self.decoder.layers
+        layers = {"/".join((*layer.path, "")): layer.variables["params"] for layer in modules}
+        layers[""] = {"logits_kernel": self.output_kernel()}
+        order = GradientOrder(list(layers.values()))
+        if is_paced(jax.sharding.get_abstract_mesh(), self.options, self.backend):
+            order = LayerOrder(layers, functools.partial(constrain_arranged, self.architecture, self.options))
+        return self(features, order), order.next_weights()["logits_kernel"]
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         return look_up(self.embedding, tokens, self.options.dtype)

@@ -7,6 +7,8 @@ default is not what we want. The training step is compiled with more, on the ver
 import os
 import sys
 
+from t5x_te.parallel.streams import order_nccl_launches
+
 Flags = dict[str, bool | int | str]
 
 GPU_FLAGS: Flags = {
@@ -14,6 +16,16 @@ GPU_FLAGS: Flags = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
     # Leaves GEMMs, FP8 ones included, to cuBLAS, and spares every new shape the tuning of Triton kernels.
     "xla_gpu_enable_triton_gemm": False,
+}
+
+TWO_STREAM_FLAGS: Flags = {
+    # Gives the collectives within an NVLink domain a stream of their own. XLA then never has two collectives in flight
+    # that share more than one GPU.
+    "xla_gpu_collective_domain_assignment": "scale_up_fabric",
+    # On an A100, the scheduler would otherwise hide a collective behind a few kernels, however long it takes.
+    "xla_gpu_experimental_collective_start_as_early_as_possible": True,
+    # A small all-reduce that started early would keep a layer's gradients waiting.
+    "xla_gpu_disable_async_collectives": "ALLREDUCE",
 }
 
 # JAX's default is 0.75. What is left serves NCCL, cuDNN and the CUDA context.
@@ -24,6 +36,7 @@ def apply_gpu_flags() -> None:
     """Adds our flags to XLA_FLAGS, except those already in it. Call before JAX starts a device."""
     if not {"XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"} & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str(MEMORY_FRACTION)
+    order_nccl_launches()
     if options := compiler_options():
         ours = " ".join(f"--{name}={str(value).lower()}" for name, value in options.items())
         os.environ["XLA_FLAGS"] = f"{ours} {os.environ.get('XLA_FLAGS', '')}".strip()
@@ -48,8 +61,11 @@ def unsupported_jax_reason() -> str | None:
     return reason
 
 
-def step_options(layer_bytes: int, shards: int, scanned: bool) -> Flags:
-    """The compiler options for a training step on several GPUs, of which `shards` shard each layer."""
+def step_options(layer_bytes: int, shards: int, scanned: bool, two_streams: bool = False) -> Flags:
+    """The compiler options for a training step on several GPUs, of which `shards` shard each layer.
+
+    `two_streams` is only for a step that `model.layer_order` paces.
+    """
     # About a layer a collective: more could not start until later, and less would pay more latency. XLA counts the
     # bytes of the result.
     gradients = layer_bytes * 6 // 5 // shards
@@ -64,6 +80,9 @@ def step_options(layer_bytes: int, shards: int, scanned: bool) -> Flags:
     if is_tuned_jax() and scanned:
         flags |= {"xla_gpu_pipeline_all_reduce": "COLLECTIVE_PIPELINING_MODE_ON"}
         flags |= {"xla_gpu_enable_dus_accumulator_zero_init_elimination": True}
+    if is_tuned_jax() and two_streams:
+        # The step itself keeps each layer's gradients apart, and a decoder layer's must fit.
+        flags |= TWO_STREAM_FLAGS | {"xla_gpu_reduce_scatter_combine_threshold_bytes": 2 * gradients}
     return compiler_options(flags)
 
 

@@ -52,7 +52,8 @@ class Objective:
         batch, divisor = self._with_loss_weights(batch)
         reduce_once = self.microbatches > 1 and _data_shards() > 1 and self.model.backend.runs_per_shard
         accumulate = self._accumulate_per_shard if reduce_once else self._accumulate
-        result = accumulate(_Weights(self.model.weights(params), frozen or {}), fp8, batch, key)
+        weights = self.model.weights(params, for_one_pass=self.microbatches == 1)
+        result = accumulate(_Weights(weights, frozen or {}), fp8, batch, key)
         (grads,) = jax.linear_transpose(self.model.arrange, params)(_as_float32(result.grads))
         # Dividing last keeps FP8 gradients at one scale whatever the batch, and makes microbatches add up exactly.
         return result._replace(grads=jax.tree.map(lambda grad: grad / divisor, grads))

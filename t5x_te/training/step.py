@@ -13,10 +13,12 @@ import optax
 from jax.sharding import Mesh
 
 from t5x_te.backends.devices import on_gpu
+from t5x_te.model.layer_order import is_paced
 from t5x_te.model.model import Model, fresh_fp8
 from t5x_te.model.network import Features
 from t5x_te.model.parameters import Tree
 from t5x_te.parallel.mesh import sharding
+from t5x_te.parallel.streams import allows_two_streams
 from t5x_te.parallel.xla_flags import step_options
 from t5x_te.training.gradients import Objective
 from t5x_te.training.metrics import Totals, batch_totals
@@ -93,7 +95,10 @@ class Trainer:
         sizes = self.mesh.shape
         layer = sum(math.prod(x.shape) for name, x in model.specs.items() if name.startswith("encoder/layers_0/"))
         layer_bytes = layer * jnp.dtype(model.options.dtype).itemsize // sizes["model"]
-        return step_options(layer_bytes, sizes["optimizer"] * sizes["fsdp"], bool(model.options.scan_layers))
+        scanned = bool(model.options.scan_layers)
+        paced = is_paced(self.mesh, model.options, model.backend) and self.objective.microbatches == 1
+        two_streams = paced and allows_two_streams(self.mesh)
+        return step_options(layer_bytes, sizes["optimizer"] * sizes["fsdp"], scanned, two_streams)
 
     def _step(self, state: TrainState, batch: Features, learning_rate: jax.Array) -> tuple[TrainState, Totals]:
         dropout_key = jax.random.fold_in(jax.random.key(state.seed), state.step)

@@ -9,7 +9,7 @@ from t5x_te.parallel.xla_flags import GPU_FLAGS, apply_gpu_flags, compiler_optio
 
 @pytest.fixture
 def environment(monkeypatch):
-    clean = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")}
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(("XLA_", "NCCL_"))}
     monkeypatch.setattr(os, "environ", clean)
     return clean
 
@@ -34,6 +34,14 @@ def test_the_users_memory_fraction_wins(environment, name):
     environment[name] = "0.5"
     apply_gpu_flags()
     assert {key: value for key, value in environment.items() if "MEM_FRACTION" in key} == {name: "0.5"}
+
+
+@pytest.mark.parametrize(("before", "value"), [("", "1"), ("import jax; jax.devices(); ", "0")])
+def test_nccls_launch_order_is_counted_on_only_if_it_was_set_in_time(environment, before, value):
+    code = f"{before}import os, t5x_te.parallel.xla_flags as f; f.apply_gpu_flags(); "
+    code += "print(os.environ['NCCL_LAUNCH_ORDER_IMPLICIT'])"
+    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert result.stdout.split() == [value], result.stderr
 
 
 def test_this_xla_knows_every_flag(environment):
