@@ -29,12 +29,14 @@ class Backend(abc.ABC):
     Attributes:
       emulated: FP8, Transformer Engine or our attention is running without its GPU kernels.
       fused: The methods, of `MODULES` and `ATTENTION_BLOCK`, that use our own FP8 kernels.
+      sequence_parallel: Its modules may take and return activations that are split by position.
     """
 
     settings: BackendSettings
     attention: AttentionKernel = dataclasses.field(default_factory=UnfusedAttention)
     emulated: bool = False
     fused: tuple[str, ...] = ()
+    sequence_parallel: bool = dataclasses.field(default=True, kw_only=True)
 
     # Whether the modules may be traced for one data shard at a time, inside `jax.shard_map`.
     runs_per_shard: ClassVar[bool] = True
@@ -71,6 +73,10 @@ class Backend(abc.ABC):
           out: The dense module that follows the attention.
         """
         raise NotImplementedError
+
+    def length_axis(self, length: int) -> str | None:
+        """The logical axis of the positions between blocks: "length" under `parallel.sequence`, and else None."""
+        return None
 
     def tracing(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which this backend's modules are traced, backward pass included."""

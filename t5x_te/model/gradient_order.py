@@ -17,8 +17,8 @@ from t5x_te.model.parameters import Tree, flatten, unflatten
 class GradientOrder:
     """The weights of consecutive layers, with barriers that order their gradients. It changes no value."""
 
-    # How many more layers the backward pass may go through before a layer's gradients must be reduced. XLA may merge a
-    # layer's reduction with the next one's, and again in its second stage between nodes; that must leave one to overlap.
+    # How many more layers the backward pass may go through before a layer's gradients must be reduced. XLA may merge
+    # a layer's reduction with the next one's, and again in its second stage between nodes; one must be left to overlap.
     slack_layers = 3
 
     def __init__(self, weights: Sequence[Tree]) -> None:

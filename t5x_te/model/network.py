@@ -15,11 +15,13 @@ from t5x_te.backends.attention import Bias, Mask
 from t5x_te.backends.base import FP8_COLLECTION
 from t5x_te.model.embedding import look_up
 from t5x_te.model.gradient_order import GradientOrder
+from t5x_te.model.layer_order import LayerOrder, is_paced
 from t5x_te.model.layers import DecoderLayer, EncoderLayer, RmsNorm, T5Module
+from t5x_te.model.layout import constrain_arranged
 from t5x_te.model.relative_bias import RelativeBias
 from t5x_te.model.remat import rematerialised
-from t5x_te.model.staged_order import StagedOrder, reduces_in_stages
-from t5x_te.parallel.mesh import automatic_batch_shards
+from t5x_te.model.staged_order import StagedOrder, is_staged
+from t5x_te.parallel.mesh import automatic_batch_shards, constrain
 
 Features = Mapping[str, jax.Array]
 
@@ -61,6 +63,7 @@ class Stack(T5Module):
 
     def run_layers(self, order: GradientOrder | None, x: jax.Array, *context: Any) -> jax.Array:
         layers = [self.layers] if self.options.scan_layers else self.layers
+        x = self.between_blocks(constrain(x, "batch", None, None))
         for layer in layers:
             if order is None:
                 x, _ = layer(x, *context)
@@ -77,7 +80,7 @@ class Encoder(Stack):
 
     def __call__(self, x: jax.Array, mask: Mask, order: GradientOrder | None = None) -> jax.Array:
         x = self.run_layers(order, self.dropout(x), self.shared_bias(x), mask)
-        return self.dropout(self.encoder_norm(x), broadcast_axis=None)
+        return self.gathered(self.dropout(self.encoder_norm(x), broadcast_axis=None))
 
 
 class Decoder(Stack):
@@ -90,7 +93,7 @@ class Decoder(Stack):
         self, y: jax.Array, mask: Mask, encoded: jax.Array, memory_mask: Mask, order: GradientOrder | None = None
     ) -> jax.Array:
         y = self.run_layers(order, self.dropout(y), self.shared_bias(y), mask, encoded, memory_mask)
-        return self.dropout(self.final_norm(y))
+        return self.gathered(self.dropout(self.final_norm(y)))
 
     def final_norm(self, y: jax.Array) -> jax.Array:
         y = self.decoder_norm(y)
@@ -147,12 +150,16 @@ class T5(T5Module):
         """The decoder's output and `output_kernel`, for a pass that may be differentiated."""
         if self.options.scan_layers or automatic_batch_shards() == 1:
             return self(features), self.output_kernel()
-        layers = [layer.variables["params"] for layer in (*self.encoder.layers, *self.decoder.layers)]
-        layers.append({"kernel": self.output_kernel()})
-        order = GradientOrder(layers)
-        if reduces_in_stages(self.backend, jax.sharding.get_abstract_mesh()):
-            order = StagedOrder(layers, len(self.encoder.layers))
-        return self(features, order), order.next_weights()["kernel"]
+        modules = *self.encoder.layers, *self.decoder.layers
+        layers = {"/".join((*layer.path, "")): layer.variables["params"] for layer in modules}
+        layers[""] = {"logits_kernel": self.output_kernel()}
+        order = GradientOrder(list(layers.values()))
+        mesh = jax.sharding.get_abstract_mesh()
+        if is_staged(mesh, self.options, self.backend):
+            order = StagedOrder(list(layers.values()), len(self.encoder.layers))
+        elif is_paced(mesh, self.options, self.backend):
+            order = LayerOrder(layers, functools.partial(constrain_arranged, self.architecture, self.options))
+        return self(features, order), order.next_weights()["logits_kernel"]
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         return look_up(self.embedding, tokens, self.options.dtype)
