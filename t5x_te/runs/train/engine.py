@@ -149,5 +149,7 @@ class Engine:
     def evaluator(self, trackers: Trackers) -> Evaluator:
         held_out = self._for_use("held_out", self.model)
         reference = self._for_use("held_out_reference", self._trainer.objective.reference)
-        objective = held_out and Objective(held_out, self._plan.run.loss, self._plan.held_out_microbatches, reference)
+        objective = None
+        if held_out:
+            objective = Objective(held_out, self._plan.run.loss, self._plan.held_out_microbatches, reference)
         return Evaluator(self._plan, objective, self._for_use("prediction", self.model), trackers)

@@ -46,9 +46,15 @@ def projected_sums(
     return jax.tree.map(jnp.sum, sums)
 
 
-def _sums_forward(function: ChunkFunction, *operands: Any) -> tuple[Sums, tuple[jax.Array, ...]]:
+def _sums_forward(
+    function: ChunkFunction,
+    hidden: jax.Array,
+    kernel: jax.Array,
+    per_token: Sequence[jax.Array],
+    whole: Sequence[jax.Array],
+) -> tuple[Sums, tuple[jax.Array, ...]]:
     # The loss is the last thing computed, so its gradient can be taken while each chunk's logits are still there.
-    sums, gradients = _by_chunks(function, *operands, with_gradients=True)
+    sums, gradients = _by_chunks(function, hidden, kernel, per_token, whole, with_gradients=True)
     return jax.tree.map(jnp.sum, sums), gradients
 
 
