@@ -165,8 +165,9 @@ class Predictor:
         targets: Sequence[Any],
         fast_path: bool = True,
         on_batch: OnBatch | None = None,
+        rival: int | None = None,
     ) -> list[float]:
-        """The log-likelihood of each target, end mark included, given its input."""
+        """The log-likelihood of each target, end mark included, given its input; or log-odds against a `rival` id."""
         if len(inputs) != len(targets):
             raise UserError(f"There are {len(inputs)} inputs but {len(targets)} targets. Give one target for each.")
         inputs = self._checked(inputs, "Input")
@@ -185,7 +186,7 @@ class Predictor:
                 shared_lengths[shape] = max(target_length(other.examples) for other in alike)
             input_arrays = _tokens_and_lengths(inputs, examples, shape)
             target_arrays = _tokens_and_lengths(targets, examples, BatchShape(shape.sequences, shared_lengths[shape]))
-            return np.asarray(self._score(weights, *map(self._put, input_arrays + target_arrays)))
+            return np.asarray(self._score(weights, *map(self._put, input_arrays + target_arrays), rival))
 
         scores = np.zeros(len(inputs))
         work = Work(self._longest(inputs, fast_path), target_length(range(len(targets))), 1, programs.SCORED_POSITIONS)

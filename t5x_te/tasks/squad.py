@@ -9,7 +9,8 @@ from typing import Any
 
 from t5x_te.data.records import BadRecord, Names, Record, as_text, is_blank
 from t5x_te.tasks import metrics
-from t5x_te.tasks.task import Example, PairTask, references
+from t5x_te.tasks.pair_task import PairTask, references
+from t5x_te.tasks.task import Example
 
 NO_ANSWER = "unanswerable"  # The target where the paragraph has no answer, as in Flan.
 
@@ -49,7 +50,7 @@ class Squad(PairTask):
         return f"question: {question}{_CONTEXT}{context}", targets, {"answers": answers}
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         """`em` and `f1` are T5's, against answers spaced as the model learns to write them.
 

@@ -7,19 +7,20 @@ import json
 import math
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from t5x_te.data.fields import PAIR, Compound, Fields
 from t5x_te.data.files import DataPath, Found, files_in, find_sources, require_data_path
 from t5x_te.data.names import LeftOut
-from t5x_te.data.records import OTHER_COLUMNS, Columns, Names, ReadOptions, Record, RecordSource, as_json, is_blank
+from t5x_te.data.records import Columns, Names, ReadOptions, Record, RecordSource
 from t5x_te.data.split import Item, parse_split, sliced
 from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.errors import UserError, suggest
 
 Lengths = Mapping[str, int]
-Encoded = tuple[np.ndarray, Any]  # Ids of inputs, and of targets or None; with EOS, and not yet cut.
+Encoded = tuple[np.ndarray, Any] | Compound  # Ids of inputs, and of targets or None; with EOS, and not yet cut.
 
 
 @dataclasses.dataclass
@@ -33,6 +34,7 @@ class Example:
       source: The example as a seqio task gave it, for that task's postprocessor.
       columns: The row's other columns, where the dataset keeps them.
       vocabulary: The one that made the ids, for metrics that ask what it can write.
+      pairs: Where there are several targets or candidates, the inputs and targets of each. The ids above are the first.
     """
 
     inputs: np.ndarray
@@ -43,6 +45,7 @@ class Example:
     source: Any = None
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
     vocabulary: Vocabulary | None = dataclasses.field(default=None, repr=False)
+    pairs: Sequence[tuple[np.ndarray, np.ndarray]] = ()
 
 
 class Task(abc.ABC):
@@ -58,6 +61,23 @@ class Task(abc.ABC):
     @property
     def source_name(self) -> str:
         return self.name
+
+    @property
+    def fields(self) -> Fields:
+        """What each example has beside its inputs."""
+        return PAIR
+
+    def for_loss(self, fields: Fields) -> Self:
+        """The task, reading what a loss needs."""
+        if fields != PAIR:
+            raise UserError(
+                f"LOSS reads {' and '.join((*fields.targets, *fields.scalars))}, which the task {self.name} does not "
+                "have. Use gin_configs/tasks/text_to_text.gin, or custom.gin with a PREPROCESSOR that makes them."
+            )
+        return self
+
+    def weighted_by(self, column: str | int) -> Self:
+        raise UserError(f"WEIGHT_COLUMN is for tasks whose examples are rows of DATA_PATH, and {self.name}'s are not.")
 
     @property
     def needs_predictions(self) -> bool:
@@ -84,6 +104,10 @@ class Task(abc.ABC):
         """Puts the text beside the ids that `encode` made of `items`."""
         return [Example(*pair, vocabulary.decode(pair[0]), vocabulary.decode(pair[1]), {}) for pair in encoded]
 
+    def template_end(self) -> str:
+        """The words that end every text of inputs, and that a cut must keep."""
+        return ""
+
     def has_split(self, split: str) -> bool:
         """False only where the task itself declares its splits. Missing files are an error of `find`."""
         return True
@@ -98,7 +122,7 @@ class Task(abc.ABC):
         return prediction_text
 
     def metrics(
-        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[float] | None = None
+        self, examples: Sequence[Example], predictions: Sequence[str], scores: Sequence[Any] | None = None
     ) -> dict[str, float]:
         """From 0 to 100, but for counts. `predictions` are as decoded, not postprocessed."""
         return {}
@@ -131,13 +155,15 @@ class FileTask(Task):
         require_task_name(self.name)
         _ = self.read_options
         mapping = {} if self.columns is None else self.columns
-        if not isinstance(mapping, Mapping) or not _are_names_or_positions(mapping.values()):
+        if not isinstance(mapping, Mapping) or not are_names_or_positions(mapping.values()):
             raise UserError(
                 f"COLUMNS is {mapping!r}; give a dict from the task's fields to the names of their columns or, for a "
                 "table with no header, to their positions from 0."
             )
-        fields = [*self.input_fields(), *self.target_fields()]
-        for field in mapping:
+
+    def _require_known_fields(self, fields: Sequence[str]) -> None:
+        """Not when the task is made, as its loss may add fields after that."""
+        for field in self.columns or {}:
             if field not in fields:
                 raise UserError(
                     f"COLUMNS names {field!r}, but the fields of {self.name} are {', '.join(fields)}."
@@ -155,6 +181,15 @@ class FileTask(Task):
 
     def target_fields(self) -> Mapping[str, Names]:
         return {}
+
+    def field_names(self) -> list[str]:
+        """Those that COLUMNS can name."""
+        return [*self.input_fields(), *self.target_fields()]
+
+    def longest_text(self, lengths: Lengths | None) -> int | None:
+        """The characters of a text that are tokenised. A tokenizer takes many times a text's size in memory."""
+        characters_per_token = 8 if self.fields.has_several_targets else 64  # Several texts share the lengths.
+        return max(1 << 16, characters_per_token * max(lengths.values())) if lengths else None
 
     def wanted_columns(self, targets_optional: bool) -> Columns:
         inputs = {field: self.column_names(field, names) for field, names in self.input_fields().items()}
@@ -175,6 +210,7 @@ class FileTask(Task):
 
     def find(self, split: str, lengths: Lengths | None, targets_optional: bool, other_columns: bool) -> Found:
         """`split` may join several with "+", and slice each, as in "train[:90%]"."""
+        self._require_known_fields(self.field_names())
         columns = self.wanted_columns(targets_optional)
         columns = dataclasses.replace(columns, others=columns.others or other_columns)
         sources: dict[Any, RecordSource] = {}
@@ -213,67 +249,11 @@ class FileTask(Task):
         return ReadOptions(self.skip_bad_rows, self.encoding, self.quoting, self.max_record_mb, self.json_key)
 
 
-@dataclasses.dataclass(frozen=True)
-class PairTask(FileTask):
-    """Each record is one example: a text of inputs and a text of targets."""
-
-    @property
-    def needs_predictions(self) -> bool:
-        return True
-
-    @abc.abstractmethod
-    def texts(self, record: Record, targets_optional: bool) -> tuple[str, str | None, Record]:
-        """Inputs, targets, and what to keep with the example beside its identifiers."""
-
-    def items(self, record: Record, targets_optional: bool) -> Sequence[Item]:
-        if targets_optional and all(is_blank(record[field]) for field in self.input_fields()):
-            return (pair_item(record, "", None, {}),)  # Every record gets a prediction, so that none shifts.
-        return (pair_item(record, *self.texts(record, targets_optional)),)
-
-    def encode(
-        self, items: Sequence[Item], vocabulary: Vocabulary, lengths: Lengths | None, rng: np.random.Generator
-    ) -> list[Encoded]:
-        most = longest_text(lengths)
-        inputs = vocabulary.encode_marked([item.inputs[:most] for item in items])
-        distinct = list({item.targets for item in items} - {None})  # Labels repeat.
-        targets = dict(zip(distinct, vocabulary.encode_marked([text[:most] for text in distinct]), strict=True))
-        return [(ids, targets.get(item.targets)) for ids, item in zip(inputs, items, strict=True)]
-
-    def examples(self, items: Sequence[Item], encoded: Sequence[Encoded], vocabulary: Vocabulary) -> list[Example]:
-        examples = []
-        for item, pair in zip(items, encoded, strict=True):
-            record = as_json(item.record)
-            columns = record.pop(OTHER_COLUMNS, {})
-            examples.append(Example(*pair, item.inputs, item.targets, record, columns=columns, vocabulary=vocabulary))
-        return examples
-
-
-def pair_item(record: Record, inputs: str, targets: str | None, more: Record) -> Item:
-    """An example of `record`, which keeps its identifiers and `more`."""
-    kept = {field: record[field] for field in ("idx", "id", OTHER_COLUMNS) if field in record}
-    return Item(len(inputs) + len(targets or ""), inputs, targets, {**kept, **more})
-
-
-def _are_names_or_positions(columns: Collection[Any]) -> bool:
+def are_names_or_positions(columns: Collection[Any]) -> bool:
     are_positions = all(type(column) is int and column >= 0 for column in columns)
     return are_positions or all(isinstance(column, str) for column in columns)
-
-
-def longest_text(lengths: Lengths | None) -> int | None:
-    """The characters of a text that are tokenised. A tokenizer takes many times a text's size in memory."""
-    return max(1 << 16, 64 * max(lengths.values())) if lengths else None
 
 
 def require_task_name(name: object) -> None:
     if not isinstance(name, str) or not name or "/" in name:
         raise UserError(f"A task's name is {name!r}; use a word without '/', as output files are named after it.")
-
-
-def references(task: Task, examples: Sequence[Example], predictions: Sequence[str]) -> list[Any]:
-    """Each example's target, or its list of them, once it is certain that each has one and a prediction."""
-    if not examples or len(examples) != len(predictions):
-        raise UserError(f"Cannot score {len(predictions)} prediction(s) against {len(examples)} example(s).")
-    texts = [e.record.get("references", e.targets_text) for e in examples if e.targets_text is not None]
-    if len(texts) != len(examples):
-        raise UserError(f"Some examples of {task.name} have no answer to score against. Use infer for such data.")
-    return texts
