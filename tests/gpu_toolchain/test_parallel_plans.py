@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from t5x_te.model.flops import step_flops
 from t5x_te.planning import census, hlo
 from t5x_te.planning.compiling import make_plan
+from t5x_te.training.freezing import Tuning
 from tests.conftest import REPOSITORY
 from tests.support.absent_gpus import LENGTHS, MODEST, gpu_mesh, gpu_trainer
 from tests.support.configs import run_module
@@ -60,6 +62,19 @@ def test_each_layers_gather_and_reduction_run_beside_another_layer():
     # Under sequence parallelism, no block's output is all-reduced. The ends of the two stacks are.
     inputs, targets = LENGTHS
     assert plan.collective_bytes["all-reduce"] < 3 * ROWS // 8 * (inputs + targets) * MODEST.emb_dim * 2
+
+
+def test_pacing_computes_no_gradient_of_a_frozen_weight():
+    whole = gpu_trainer(gpu_mesh("a100", data=8, model=2, optimizer_shards=8), tuned=True)
+    model = Tuning(8).applied_to(whole.objective.model)
+    plan = make_plan(whole.with_model(model), "a100", ROWS, LENGTHS, packed=False)
+    assert plan.flops["dense"] == pytest.approx(step_flops(model, *LENGTHS).dense * ROWS / 16, rel=0.03)
+
+
+def test_xlas_fp8_gemms_survive_sequence_parallelism():
+    plan = make_plan(gpu_trainer(gpu_mesh("h100", model=2), enable_fp8=True), "h100", ROWS, LENGTHS, packed=False)
+    assert plan.dense_fp8_share == 1
+    assert plan.collective_bytes["reduce-scatter"] > plan.collective_bytes["all-reduce"]
 
 
 def test_the_oldest_jax_has_two_streams_too():
