@@ -48,8 +48,9 @@ class PlainBackend(Backend):
         return NormMlp(self, hidden, activations, dropout_rate, epsilon)
 
     def length_axis(self, length: int) -> str | None:
-        # Our FP8 kernels are checked on whole sequences.
-        return "length" if self.sequence_parallel and not self.fused and sequence.can_split(length) else None
+        # After an FP8 GEMM, XLA keeps the whole all-reduce, so the gather would only add to the traffic.
+        allowed = self.sequence_parallel and not self.settings.enable_fp8
+        return "length" if allowed and sequence.can_split(length) else None
 
     def first_matmul(self, module: nn.Module, x: jax.Array, kernel: jax.Array, postfix: str = "") -> jax.Array:
         """`matmul` at the start of a block."""

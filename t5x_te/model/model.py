@@ -78,7 +78,11 @@ class Model:
             cast_once = "dense" in self.backend.fused
             fp8 = fp8_operands.unstack_with_one_memory_scale(fp8) if cast_once else layout.unstack_layers(fp8)
         variables = {"params": weights, FP8_COLLECTION: fp8}
-        backend: Any = WithAdapters(self.backend) if self.lora else self.backend
+        backend: Any = self.backend
+        if options.remat_policy != "none":  # The backward pass would gather each block's input again.
+            backend = dataclasses.replace(backend, sequence_parallel=False)
+        if self.lora:
+            backend = WithAdapters(backend)
         with self.tracing():
             return T5(self.architecture, options, backend).apply(variables, *args, rngs=rngs, method=method)
 

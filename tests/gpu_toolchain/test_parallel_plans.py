@@ -71,12 +71,6 @@ def test_pacing_computes_no_gradient_of_a_frozen_weight():
     assert plan.flops["dense"] == pytest.approx(step_flops(model, *LENGTHS).dense * ROWS / 16, rel=0.03)
 
 
-def test_xlas_fp8_gemms_survive_sequence_parallelism():
-    plan = make_plan(gpu_trainer(gpu_mesh("h100", model=2), enable_fp8=True), "h100", ROWS, LENGTHS, packed=False)
-    assert plan.dense_fp8_share == 1
-    assert plan.collective_bytes["reduce-scatter"] > plan.collective_bytes["all-reduce"]
-
-
 def test_the_oldest_jax_has_two_streams_too():
     code = f"import jax, {__name__} as t; t.assert_paced_on_two_streams(t.on_two_hosts()); print(jax.__version__)"
     environment = os.environ | {

@@ -40,7 +40,7 @@ def gradients(layout, lengths=(32, 16), microbatches=1, lora=False, **options):
     ("layout", "settings"),
     [
         pytest.param(PACED, {"architecture": TINY}, id="paced"),
-        pytest.param(PACED, {"architecture": TIED, "lengths": (31, 16), "remat_policy": "minimal"}, id="odd inputs"),
+        pytest.param(PACED, {"architecture": TIED, "lengths": (31, 16)}, id="odd inputs"),
         pytest.param((1, 1, 4), {"lengths": (32, 18), "microbatches": 2, "fuse_qkv_params": False}, id="odd targets"),
         pytest.param(PACED, {"lora": True}, id="lora"),
     ],
