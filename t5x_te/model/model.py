@@ -81,7 +81,11 @@ class Model:
         if self.backend.fused and not options.scan_layers:
             weights = with_norm_slots(weights)
         variables = {"params": weights, FP8_COLLECTION: fp8}
-        backend: Any = WithAdapters(self.backend) if self.lora else self.backend
+        backend: Any = self.backend
+        if options.remat_policy != "none":  # The backward pass would gather each block's input again.
+            backend = dataclasses.replace(backend, sequence_parallel=False)
+        if self.lora:
+            backend = WithAdapters(backend)
         with self.tracing():
             return T5(self.architecture, options, backend).apply(variables, *args, rngs=rngs, method=method)
 
