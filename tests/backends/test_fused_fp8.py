@@ -57,7 +57,10 @@ def test_a_relu_mlp_with_a_margin_in_e4m3_scanned_and_rematerialised():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("architecture", "shape", "microbatches"), [(SHALLOW, (1, 2, 2), 1), (WIDE, (2, 1, 1, 2), 2)])
+@pytest.mark.parametrize(
+    ("architecture", "shape", "microbatches"),
+    [(SHALLOW, (1, 2, 2), 1), (WIDE, (2, 1, 1, 2), 2), (WIDE, (4, 1, 1, 2), 1)],
+)
 def test_every_mesh_axis(architecture, shape, microbatches):
     fused, xla = both_ways(architecture, mesh_of(*shape), microbatches)
     assert_alike(fused, xla)

@@ -17,8 +17,10 @@ from jax.sharding import PartitionSpec
 from t5x_te.backends.attention import Bias, Mask, Projections
 from t5x_te.backends.t5_attention import T5Attention
 from t5x_te.model.flops import step_flops, training_flops
+from t5x_te.model.parameters import parameter_specs
 from t5x_te.parallel.mesh import sharding
 from t5x_te.parallel.xla_flags import compiler_options
+from t5x_te.planning import hlo
 from t5x_te.planning.compiling import make_plan
 from t5x_te.planning.estimate import estimate_step
 from t5x_te.planning.rates import RATES
@@ -95,6 +97,7 @@ def test_the_step_does_no_more_than_it_must(cases):
         assert in_gemms == (needed.dense + needed.logits) * ROWS // plan.num_gpus
         assert step.caveats == ()
         if tuned:
+            assert_kernels_are_gathered_in_fp8_and_no_weight_has_launches_of_its_own(plan)
             assert_one_pass_over_each_share(plan)
             assert_attention_counts_its_products_and_moves_no_scores(plan)
     if len(cases) == 2:
@@ -116,6 +119,22 @@ def test_under_lora_the_fused_step_has_no_gemm_for_a_frozen_weights_gradient():
     assert sum(plan.collective_bytes.values()) < 1e6  # the adapters' gradients, where the weights' are 70 MB
 
 
+def assert_kernels_are_gathered_in_fp8_and_no_weight_has_launches_of_its_own(plan):
+    program = list(hlo.instructions(plan.hlo_text))
+    gathered = [array for call in program if call.operation == "all-gather" for array in call.results]
+    in_layers = training_flops(MODEST, 1, 1).dense // 6 // plan.mesh["model"]
+    assert sum(array.size for array in gathered if array.dtype == "f8e4m3fn") >= in_layers
+    assert plan.estimate.kinds["optimizer"].launches < len(parameter_specs(MODEST)) * 0.75
+    if plan.mesh["model"] == 1:
+        kernels = [call for call in program if call.opcode == "fusion" and not call.fused]
+        # Only the two stacks' final norms have a kernel for their root, and none scales a GEMM's result.
+        assert sum(call.body[-1].opcode == "rsqrt" for call in kernels) <= 2
+        assert not [call for call in kernels if call.origin.endswith("shard_map/mul") and call.size > MODEST.emb_dim]
+        # One collective takes each layer's gradients, and one each of the embedding's and the output layer's.
+        layers = MODEST.num_encoder_layers + MODEST.num_decoder_layers
+        assert sum(call.operation == "reduce-scatter" for call in program) == layers + 2
+
+
 def assert_one_pass_over_each_share(plan):
     """Each operand of each product comes from one kernel, which writes no more than this GPU's part of it."""
     data, fsdp, split = plan.mesh.values()
@@ -124,13 +143,15 @@ def assert_one_pass_over_each_share(plan):
     inputs, targets = (ROWS // data // fsdp * length for length in LENGTHS)
     products = [(inputs, *shape) for shape in [*own, (width, 2 * joined)]]
     products += [(targets, *shape) for shape in [*own, (width, joined), (joined, width)]]
-    numbers = sum(tokens * (i + o) + plan.microbatches * i * o // fsdp for tokens, i, o in products)
+    numbers = sum(tokens * (i + o) for tokens, i, o in products)  # The step has quantised the kernels already.
     gates = 2 * hidden * (inputs + targets)  # Both of an MLP's kernels read these, and neither is the operand itself.
     kernels, layers = plan.estimate.kinds["fused kernels"], MODEST.num_encoder_layers
     # Each norm's backward pass reads three tensors and writes one, and some sums for its gain.
     norms, normed = (5, width * (2 * inputs + 3 * targets)) if split == 1 else (0, 0)
-    assert kernels.launches == (3 * len(products) + norms) * layers * plan.microbatches
-    assert kernels.bytes == pytest.approx(layers * (4 * numbers + 2 * gates + 8 * normed), rel=0.04)
+    spared = layers - 1  # casts of the encoder's output
+    assert kernels.launches == ((2 * len(products) + norms) * layers - spared) * plan.microbatches
+    moved = layers * (4 * numbers + 2 * gates + 8 * normed) - spared * 4 * inputs * width
+    assert kernels.bytes == pytest.approx(moved, rel=0.04)
 
 
 def assert_attention_counts_its_products_and_moves_no_scores(plan):
