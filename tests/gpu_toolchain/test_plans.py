@@ -56,8 +56,8 @@ MOST = {
     "fp8": Counts(1.32e9, 19.1e9, 1310, 46e-6),
     "fp8 in microbatches": Counts(0.55e9, 21.6e9, 3790, 122e-6),
     "every axis": Counts(0.28e9, 6.6e9, 1450, 1.15e-3),
-    "tuned": Counts(0.72e9, 6.2e9, 825, 177e-6),
-    "tuned on every axis": Counts(0.31e9, 4.58e9, 1475, 1.2e-3),
+    "tuned": Counts(0.68e9, 5.2e9, 475, 195e-6),
+    "tuned on every axis": Counts(0.31e9, 4.46e9, 1200, 1.12e-3),
 }
 
 
