@@ -28,7 +28,7 @@ from t5x_te.kernels.attention_inputs import (
     forward_warpgroups,
     remainder_of,
 )
-from t5x_te.kernels.attention_stores import Store, Stores, operand_type, quantized, store
+from t5x_te.kernels.attention_stores import Fp8Store, Store, operand_type, store
 from t5x_te.kernels.attention_walk import (
     WARPGROUP_AXIS,
     Head,
@@ -41,7 +41,7 @@ from t5x_te.kernels.attention_walk import (
     matmuls,
     span,
 )
-from t5x_te.kernels.operands import Fp8Operand
+from t5x_te.kernels.operands import Fp8Operand, saturated
 
 _F32 = jnp.float32
 _SLAB = 8  # rows of a tile that are read together when its diagonals are added up
@@ -49,9 +49,9 @@ _Q, _K, _V = range(3)
 _INITIAL_MAX = -1e30  # Minus infinity would give NaN where a whole tile is masked.
 
 
-# Each returns the stores of one block's tile. The second first takes which of the queries, keys and values it is of.
-_OutputStores = Callable[[jax.Array, jax.Array], Stores]
-_GradientStores = Callable[[int, jax.Array, jax.Array], Stores]
+# How a block's output is stored, and how the gradient of its queries, keys or values is.
+_OutputStores = Callable[[jax.Array, jax.Array], Sequence[Store | Fp8Store]]
+_GradientStore = Callable[[int, jax.Array, jax.Array], Store | Fp8Store]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
@@ -59,7 +59,7 @@ def forward(
     config: AttentionConfig, for_gradients: bool, inputs: AttentionInputs, interpret: bool = False
 ) -> AttentionOutputs:
     def kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> None:
-        def stores(block: jax.Array, tile: jax.Array) -> Stores:
+        def stores(block: jax.Array, tile: jax.Array) -> list[Store]:
             rounded = Store(head.tile(out, block), tile)
             if remainder is None:
                 return [rounded]
@@ -82,9 +82,9 @@ def forward_fp8(
     """`forward`, with the operand in the arrays of `operand_type`. `scale_inv` [1] is the FP8 scale's reciprocal."""
 
     def kernel(head: Head, scale_inv: Ref, operand: Any, log_totals: Ref, scaled: Ref) -> None:
-        def stores(block: jax.Array, tile: jax.Array) -> Stores:
-            precise = Store(head.tile(scaled, block), tile, scale=1 / scale_inv[0])
-            return [precise, *quantized(head, operand, scale_inv, block, 0, tile)]
+        def stores(block: jax.Array, tile: jax.Array) -> list[Store | Fp8Store]:
+            precise = Store(head.tile(scaled, block), saturated(tile, 1 / scale_inv[0], scaled.dtype))
+            return [precise, Fp8Store(head, operand, scale_inv, block, 0, tile)]
 
         _forward_kernel(head, log_totals, stores)
 
@@ -109,11 +109,11 @@ def backward(
     """
 
     def kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_arrays: Sequence[Ref], d_bias: Ref) -> None:
-        def stores(which: int, block: jax.Array, tile: jax.Array) -> Stores:
+        def store_of(which: int, block: jax.Array, tile: jax.Array) -> Store:
             index, part = head.place(which)
-            return [Store(head.tile(d_arrays[index], block, part), tile)]
+            return Store(head.tile(d_arrays[index], block, part), tile)
 
-        _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
+        _backward_kernel(head, log_totals, means, d_out, d_bias, store_of)
 
     results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
     grid = _backward_grid(inputs)
@@ -136,11 +136,11 @@ def backward_fp8(
     def kernel(
         head: Head, log_totals: Ref, means: Ref, d_out: Ref, scale_invs: Any, operands: Any, d_bias: Ref
     ) -> None:
-        def stores(which: int, block: jax.Array, tile: jax.Array) -> Stores:
+        def store_of(which: int, block: jax.Array, tile: jax.Array) -> Fp8Store:
             index, part = head.place(which)
-            return quantized(head, operands[index], scale_invs[index], block, part, tile)
+            return Fp8Store(head, operands[index], scale_invs[index], block, part, tile)
 
-        _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
+        _backward_kernel(head, log_totals, means, d_out, d_bias, store_of)
 
     results = tuple(_operand_type(config, inputs, x, dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
     grid = _backward_grid(inputs)
@@ -249,15 +249,17 @@ def _forward_kernel(head: Head, log_totals: Ref, stores: _OutputStores) -> None:
     store(head, stores(block, result * broadcast_rows(1 / (total * config.keep_rate), width)))
 
 
-def _backward_kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_bias: Ref, stores: _GradientStores) -> None:
+def _backward_kernel(
+    head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_bias: Ref, store_of: _GradientStore
+) -> None:
     """The gradients of one block: the grid has the query blocks, then the key blocks. Both recompute the weights."""
     walk = lax.axis_index("walk")
     query_blocks = head.inputs.query_blocks
     shared = head.of(log_totals), head.of(means), functools.partial(head.tile, d_out)
     lax.cond(
         walk < query_blocks,
-        lambda: _query_gradient(head, walk, *shared, d_bias, stores),
-        lambda: _key_gradients(head, walk - query_blocks, *shared, stores),
+        lambda: _query_gradient(head, walk, *shared, d_bias, store_of),
+        lambda: _key_gradients(head, walk - query_blocks, *shared, store_of),
     )
 
 
@@ -274,7 +276,7 @@ def _logit_gradients(
 
 
 def _query_gradient(
-    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_bias: Ref, stores: _GradientStores
+    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_bias: Ref, store_of: _GradientStore
 ) -> None:
     """Stores the gradient of one block of queries, and its part of the bias's gradient."""
     config = head.config
@@ -307,7 +309,7 @@ def _query_gradient(
         )
         if sums is not None:
             sums.store_far(far_sums)
-        store(head, stores(_Q, block, d_q * (config.query_scale / config.keep_rate)))
+        store(head, [store_of(_Q, block, d_q * (config.query_scale / config.keep_rate))])
 
     if d_bias is None:
         run()
@@ -316,7 +318,7 @@ def _query_gradient(
 
 
 def _key_gradients(
-    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, stores: _GradientStores
+    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, store_of: _GradientStore
 ) -> None:
     """Stores the gradients of one block of keys and values. Here a tile is [keys, queries]."""
     config = head.config
@@ -343,7 +345,7 @@ def _key_gradients(
     d_k = d_k * (config.query_scale / config.keep_rate)
     if keep_mask is not None:
         d_v = d_v * broadcast_rows(keep_mask * (1 / config.keep_rate), config.head_dim)
-    store(head, stores(_K, block, d_k) + stores(_V, block, d_v))
+    store(head, [store_of(_K, block, d_k), store_of(_V, block, d_v)])
 
 
 class _DiagonalSums:

@@ -162,7 +162,7 @@ class Head:
                 offset = offset_of(other)
                 return lax.cond(
                     self.is_near(offset),
-                    lambda: plgpu.load(bias_buffer(other), layout=_LAYOUT).astype(_F32),
+                    lambda: load_tile(bias_buffer(other)),
                     lambda: full(lax.select(offset < 0, *far_bias) * (1 / self.config.query_scale), BLOCK),
                 )
 
@@ -252,6 +252,11 @@ def full(value: Any, width: int | None = None) -> jax.Array:
 def broadcast_rows(vector: jax.Array, width: int = BLOCK) -> jax.Array:
     """A tile whose row i is filled with `vector[i]`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (BLOCK, width), [0]), _LAYOUT)
+
+
+def load_tile(buffer: Ref) -> jax.Array:
+    """In float32."""
+    return plgpu.load(buffer, layout=_LAYOUT).astype(_F32)
 
 
 def load_row_vector(vector: Ref) -> jax.Array:
