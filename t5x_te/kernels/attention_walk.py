@@ -121,6 +121,10 @@ class Head:
         def offset_of(other: jax.Array) -> jax.Array:
             return block - other if of_keys else other - block
 
+        def far_bias(offset: jax.Array) -> jax.Array:
+            column = jnp.where(offset < 0, 0, BLOCK)
+            return inputs.bias.diagonals[head, len(self.near), column] * (1 / self.config.query_scale)
+
         def range_of(block: jax.Array) -> tuple[jax.Array, jax.Array]:
             row = block + inputs.query_blocks if of_keys else block
             return inputs.ranges[sequence, row, 0], inputs.ranges[sequence, row, 1]
@@ -163,7 +167,7 @@ class Head:
                 return lax.cond(
                     self.is_near(offset),
                     lambda: load_tile(bias_buffer(other)),
-                    lambda: full(lax.select(offset < 0, *far_bias) * (1 / self.config.query_scale), BLOCK),
+                    lambda: full(far_bias(offset), BLOCK),
                 )
 
             def move_on(other: jax.Array) -> None:
@@ -197,8 +201,6 @@ class Head:
                 fetch_bias(first, own_arrived, is_needed=warpgroup == 1)
             fetch_if_any(first)
             segments = load_row_tile(own_ids.at[sequence, span(block)])
-            if bias_tiles is not None:
-                far_bias = [inputs.bias.diagonals[head, len(self.near), at] for at in (0, BLOCK)]
             plgpu.barrier_wait(own_arrived)
             if not is_paired:
                 return lax.fori_loop(first, end, visit, start)
