@@ -15,7 +15,8 @@ from t5x_te.backends.settings import BackendSettings
 
 ATTENTION_BLOCK = "attention_block"
 FP8_COLLECTION = "fp8_metas"
-MODULES = ("norm_mlp", "norm_dense", "dense")  # in order of how much our FP8 kernels save
+MLP_GEMM = "mlp_gemm"  # "norm_mlp" with our own GEMM on either side of its activation
+MODULES = ("norm_mlp", "norm_dense", "dense", MLP_GEMM)  # where our FP8 kernels serve, each after a check of its own
 
 
 @dataclasses.dataclass(frozen=True)

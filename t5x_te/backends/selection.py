@@ -14,7 +14,7 @@ import jax
 from jax.sharding import Mesh
 
 from t5x_te.backends.attention import AttentionKernel, DenseBiasAttention, UnfusedAttention
-from t5x_te.backends.base import Backend
+from t5x_te.backends.base import MLP_GEMM, MODULES, Backend
 from t5x_te.backends.cudnn import CudnnAttention
 from t5x_te.backends.devices import compute_capability, gpu_generation, gpu_name, on_gpu
 from t5x_te.backends.fused import FusedAttention, log_unfused
@@ -145,9 +145,21 @@ def _may_use_our_fp8(target: Target) -> bool:
     return settings.enable_fp8 and bool(settings.fused_kernels) and target.workload.matmuls is not None
 
 
-def _our_fp8_backend(target: Target) -> type[Backend]:
+def _why_not_our_gemm(target: Target) -> str | None:
+    matmuls = target.workload.matmuls
+    if matmuls and len(matmuls.activations) > 2:
+        return f"it takes one or two activations, not {len(matmuls.activations)}"
+    if not on_gpu(target.mesh) and jax.__version_info__ < (0, 12):
+        return "a CPU interprets it only from JAX 0.12"
+    return None
+
+
+def _our_fp8_backend(target: Target) -> Callable[..., Backend]:
     from t5x_te.backends.fused_fp8 import FusedFp8Backend  # Mosaic's names differ in other versions of JAX.
 
+    if reason := _why_not_our_gemm(target):
+        _log_once(f"Running without our GEMM for the MLP: {reason}.")
+        return functools.partial(FusedFp8Backend, fused=tuple(name for name in MODULES if name != MLP_GEMM))
     return FusedFp8Backend
 
 

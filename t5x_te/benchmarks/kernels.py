@@ -7,7 +7,7 @@ import logging
 import math
 from typing import Any
 
-from t5x_te.backends.base import MODULES
+from t5x_te.backends.base import MLP_GEMM, MODULES
 from t5x_te.backends.checks import runner
 from t5x_te.backends.checks.verdicts import AttentionCheck, Fp8Check, KernelCheck, Verdict
 from t5x_te.backends.workload import Workload
@@ -23,13 +23,15 @@ from t5x_te.parallel.xla_flags import unsupported_jax_reason
 logger = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"gated": ("gelu", "linear"), "relu": ("relu",)}
+_MLP_CHECKS = {"": "norm_mlp", "_gemm": MLP_GEMM}  # by the ending of a part's name
+_MLPS = {kind + ending: (kind, name) for ending, name in _MLP_CHECKS.items() for kind in _ACTIVATIONS}
 # Input and target lengths, and examples a sequence: as many as those tasks' real examples give.
 _BATCHES = {"full": ((512, 128), 1), "mnli": ((512, 64), 10), "squad": ((956, 256), 5)}
 # The MLPs have the most to compile, so they start first.
 _PARTS = (
-    *_ACTIVATIONS,
+    *_MLPS,
     *(f"attention_{batch}" for batch in _BATCHES),
-    *(module for module in MODULES if module != "norm_mlp"),
+    *(module for module in MODULES if module not in _MLP_CHECKS.values()),
 )
 _GPU_MINUTES = 6
 _CPU_MINUTES = 15
@@ -87,10 +89,11 @@ def _named_check(size: str, part: str, device: str) -> tuple[str, KernelCheck]:
     """With dropout, as in fine-tuning. A ReLU MLP is four times the model's width, as in T5 1.0."""
     recipe = Recipe.published(size, device)
     matmuls = dataclasses.replace(recipe.matmuls, dropout_rate=0.1)
-    if part in _ACTIVATIONS:
-        hidden = 4 * matmuls.width if part == "relu" else matmuls.hidden
-        matmuls = dataclasses.replace(matmuls, activations=_ACTIVATIONS[part], hidden=hidden)
-        return f"{size}, {part} norm_mlp", Fp8Check("norm_mlp", matmuls, time_kernels=True)
+    if part in _MLPS:
+        kind, name = _MLPS[part]
+        hidden = 4 * matmuls.width if kind == "relu" else matmuls.hidden
+        matmuls = dataclasses.replace(matmuls, activations=_ACTIVATIONS[kind], hidden=hidden)
+        return f"{size}, {kind} {name}", Fp8Check(name, matmuls, time_kernels=True)
     if part in MODULES:
         return f"{size}, {part}", Fp8Check(part, matmuls, time_kernels=True)
     batch = part.removeprefix("attention_")
@@ -128,7 +131,7 @@ def report(checks: dict[str, KernelCheck], verdicts: dict[str, Verdict], machine
         else:
             figures += _fp8_figures(name, check, verdict, details[name])
     notes = [
-        "Each ratio is the fallback's time over ours. For both, GB/s counts the sources once and the two FP8 copies.",
+        "Each ratio is the fallback's time over ours. For both, GB/s counts each source and each result once.",
         "A tensor that fits in the GPU's cache can pass the memory's rate, and a small one is bound by its launch.",
     ]
     work = "Our kernels against cuDNN and XLA's path, with dropout 0.1"
@@ -143,8 +146,9 @@ def _fp8_figures(name: str, check: Fp8Check, verdict: Verdict, details: dict[str
     from t5x_te.backends.checks import fp8  # Mosaic's names differ in other versions of JAX.
 
     details["sequences"] = fp8.within_memory(check.matmuls).sequences
-    figures = [_speed_up(f"{name}, {details['sequences']} sequences: right; both passes", verdict, "XLA's")]
-    moved = {case.name: fp8.least_bytes(case) for case in fp8.kernel_cases(check)}
+    fallback = "XLA's GEMM and our cast's" if check.name == MLP_GEMM else "XLA's"
+    figures = [_speed_up(f"{name}, {details['sequences']} sequences: right; both passes", verdict, fallback)]
+    moved = {case.name: case.least_bytes for case in fp8.kernel_cases(check)}
     details["kernels"] = {}
     for kernel, (ours, xla) in verdict.kernel_seconds.items():
         gigabytes = moved[kernel] / 1e9

@@ -27,6 +27,8 @@ def least_kept(arch: Architecture, policy: str, inputs: int, targets: int, tp_si
         return width * (arch.num_encoder_layers * inputs + arch.num_decoder_layers * targets)
     joined = arch.joined_kv // tp_size
     gates = 0 if policy == "projections" else len(arch.mlp_activations) * arch.mlp_dim // tp_size
+    if arch.mlp_activations == ("relu",):  # Our FP8 GEMM keeps an 8-bit result in their place.
+        gates //= 2
     encoder = inputs * (2 * width + 4 * joined + gates)
     decoder = targets * (3 * width + 6 * joined + gates) + inputs * 2 * joined
     return arch.num_encoder_layers * encoder + arch.num_decoder_layers * decoder

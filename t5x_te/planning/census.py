@@ -46,7 +46,12 @@ def matmuls(program: Program) -> list[Matmul]:
 
 
 def is_gemm(instruction: Instruction) -> bool:
-    return instruction.operation == "dot" or instruction.target.startswith(("__cublas", TE_GEMM))
+    is_library_call = instruction.target.startswith(("__cublas", TE_GEMM))
+    return instruction.operation == "dot" or is_library_call or is_own_gemm(instruction)
+
+
+def is_own_gemm(instruction: Instruction) -> bool:
+    return instruction.target.startswith("mosaic_gpu") and "/mlp_gemm_" in instruction.origin
 
 
 def is_attention(instruction: Instruction) -> bool:
@@ -59,7 +64,7 @@ def is_own_attention(instruction: Instruction) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Gemm:
-    """One GEMM of XLA's or of Transformer Engine's, or a batch of them.
+    """One GEMM of XLA's, of Transformer Engine's or of ours, or a batch of them. Ours need not store its `result`.
 
     Attributes:
       k: The length of the sum behind each result.
@@ -77,6 +82,10 @@ class Gemm:
     @classmethod
     def of(cls, call: Instruction) -> "Gemm":
         lhs = call.operands[0].result
+        if is_own_gemm(call):
+            rhs = call.operands[1].result
+            (rows, k), (columns, _) = lhs.shape, rhs.shape
+            return cls(lhs, rhs, Array("bf16", (rows, columns)), k, "_gradient/" in call.origin, False)
         if call.target == TE_GEMM:
             rhs = call.operands[2].result  # Each operand is followed by its scale.
             k = math.isqrt(lhs.size * rhs.size // call.size)  # M K x K N / M N, as TE's GEMM has no batch

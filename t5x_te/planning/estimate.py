@@ -164,7 +164,7 @@ class _Step:
                     awaited = instruction
             elif instruction in self._kernels:
                 for kernel in self._kernels[instruction]:
-                    contention = rates.lost_wave if kernel.fills_one_wave else rates.contention
+                    contention = max(rates.lost_wave / kernel.waves, rates.contention)
                     compute(_exposed_seconds(kernel, instruction, rates), contention)
             else:
                 trips = 1 if instruction.trips is None else instruction.trips

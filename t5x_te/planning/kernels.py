@@ -2,14 +2,17 @@
 
 import collections
 import dataclasses
+import math
 import re
 from collections.abc import Iterator, Sequence
 
+from t5x_te.kernels import grids
 from t5x_te.kernels.attention_inputs import BLOCK, near_blocks
 from t5x_te.planning import census
 from t5x_te.planning.hlo import Instruction, numbers
 
 GEMM, FP8_GEMM, ATTENTION, FUSED = "GEMMs", "FP8 GEMMs", "attention", "fused kernels"
+FUSED_GEMM = "fused FP8 GEMMs"
 FP8_CASTS, ELEMENTWISE, COPIES, OTHER = "FP8 casts", "norms, activations", "copies", "other"
 # A kernel made under `jax.named_scope` of one of these is of that kind.
 SCOPES = ("optimizer", "loss", "weights")
@@ -21,8 +24,6 @@ _TE_KINDS = {
     "te_act_lu_ffi": "TE's activations",
     "te_dact_dbias_quantize_ffi": "TE's activations",
 }
-# The names of our kernels that launch as many blocks as the GPU holds at once, each with an equal share of the work.
-_ONE_WAVE = re.compile(r"/(fp8_\w+|norm_gradient)/mpmd_map")
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "after-all", "opt-barrier"}
 _FREE |= {"partition-id", "replica-id", "add-dependency"}
@@ -43,10 +44,11 @@ class Kernel:
 
     Attributes:
       bytes: Read and written, each operand and result once.
-      reread_bytes: Read again, from L2. Counted only in our attention, as a GEMM's measured rate includes its own.
+      reread_bytes: Read again, from L2. Counted only in our kernels, as a library's measured rate includes its own.
       flops: Of `gemm`, or else of attention's matmuls.
       operations: Scalar ones, outside matmuls.
-      fills_one_wave: Its blocks exactly fill the GPU, so it needs a second wave if NCCL holds a multiprocessor.
+      waves: How many times over its blocks fill the GPU, where each has a fixed share of the work. If NCCL holds a
+        multiprocessor, it needs one more.
     """
 
     kind: str
@@ -56,7 +58,7 @@ class Kernel:
     operations: float = 0
     launches: int = 1
     gemm: census.Gemm | None = None
-    fills_one_wave: bool = False
+    waves: float = math.inf
 
 
 def kernels_of(instruction: Instruction) -> list[Kernel]:
@@ -65,15 +67,14 @@ def kernels_of(instruction: Instruction) -> list[Kernel]:
         return []
     for call in (instruction, *instruction.body):  # A fusion may wrap a call to address slices of its operands.
         if census.is_gemm(call):
-            return [_gemm(census.Gemm.of(call))]
+            return [_own_gemm(call) if census.is_own_gemm(call) else _gemm(census.Gemm.of(call))]
         if census.is_attention(call):
             return [_own_attention(call)] if census.is_own_attention(call) else _cudnn_attention(call)
         if call.target in _TE_KINDS:
             return [Kernel(_TE_KINDS[call.target], _operand_and_result_bytes(call))]
     body = instruction.body or _as_fusion(instruction)
     moved, operations = _traffic(body)
-    one_wave = bool(_ONE_WAVE.search(instruction.origin)) and instruction.target.startswith("mosaic_gpu")
-    return [Kernel(_kind(instruction, body), moved, operations=operations, fills_one_wave=one_wave)]
+    return [Kernel(_kind(instruction, body), moved, operations=operations, waves=_waves(instruction))]
 
 
 def is_opaque(instruction: Instruction) -> bool:
@@ -109,6 +110,32 @@ def _gemm(gemm: census.Gemm) -> Kernel:
     """cuBLAS's workspace is not counted."""
     moved = gemm.lhs.bytes + gemm.rhs.bytes + gemm.result.bytes * (1 + gemm.accumulates)
     return Kernel(FP8_GEMM if gemm.fp8 else GEMM, moved, gemm.flops, gemm=gemm)
+
+
+def _own_gemm(call: Instruction) -> Kernel:
+    """Each tile fetches its rows of the left operand, and each cluster of tiles its columns of the right."""
+    gemm = census.Gemm.of(call)
+    rows, columns = gemm.result.shape
+    lhs_fetches = columns // grids.gemm_columns(gemm.precise)
+    rhs_fetches = rows // (grids.GEMM_CLUSTER * grids.GEMM_ROWS)
+    reread = (lhs_fetches - 1) * gemm.lhs.bytes + (rhs_fetches - 1) * gemm.rhs.bytes
+    moved, _ = _traffic(_as_fusion(call))
+    return Kernel(FUSED_GEMM, moved, gemm.flops, reread, gemm=gemm, waves=1)
+
+
+def _waves(call: Instruction) -> float:
+    """Of our cast and norm kernels, whose results show their grids. A grid that leaves room still counts as a wave."""
+    name = re.search(r"/(fp8_\w+|norm_gradient)/mpmd_map", call.origin)
+    if not name or not call.target.startswith("mosaic_gpu"):
+        return math.inf
+    if name[1] == "norm_gradient":
+        _, block_sums = call.results
+        return max(block_sums.shape[0] / grids.RESIDENT_NORM_BLOCKS, 1)
+    values, _, amax = call.results
+    # One tile of an activation's gradient, the second operand, gives a tile of each gate's.
+    parts = values.size // call.operands[1].size if name[1].endswith("_gradient") else 1
+    blocks = grids.cast_blocks(values.size // parts // grids.TILE**2, amax.size)
+    return max(blocks / grids.RESIDENT_CAST_BLOCKS, 1)
 
 
 def _own_attention(call: Instruction) -> Kernel:

@@ -19,9 +19,9 @@ def kernel_seconds(kernel: Kernel, rates: Rates) -> float:
     """Its launches, and then whichever of HBM, L2, the tensor cores and scalar arithmetic takes longest."""
     bandwidth = rates.cache if kernel.bytes < rates.cache_bytes else rates.hbm
     in_memory = kernel.bytes / bandwidth
-    if kernel.gemm:
-        return _gemm_seconds(kernel.gemm, in_memory, rates)
     in_l2 = (kernel.bytes + kernel.reread_bytes) / rates.l2
+    if kernel.gemm:
+        return _gemm_seconds(kernel.gemm, max(in_memory, in_l2), rates)
     work = max(in_memory, in_l2, kernel.flops / rates.attention, kernel.operations / rates.scalar)
     return kernel.launches * rates.launch + work
 

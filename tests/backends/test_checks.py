@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from t5x_te.backends.base import MODULES
+from t5x_te.backends.base import MLP_GEMM, MODULES
 from t5x_te.backends.checks import runner
 from t5x_te.backends.checks.verdicts import AttentionCheck, Fp8Check, Verdict
 from t5x_te.backends.checks.verify import with_passing_kernels
@@ -173,10 +173,10 @@ def answer(cache, monkeypatch):
 
 
 def test_each_module_earns_its_own_place_and_is_checked_once_for_a_shape(answer, caplog):
-    verdicts = {"norm_mlp": FASTER, "norm_dense": SLOWER, "dense": Verdict("it is wrong")}
+    verdicts = {"norm_mlp": FASTER, "norm_dense": SLOWER, "dense": Verdict("it is wrong"), MLP_GEMM: SLOWER}
     made = answer(lambda check: verdicts[check.name])
     larger = dataclasses.replace(TRAINING, matmuls=dataclasses.replace(MATMULS, sequences=4))
-    for workload, checks in ((TRAINING, 3), (TRAINING, 3), (larger, 6)):
+    for workload, checks in ((TRAINING, 4), (TRAINING, 4), (larger, 8)):
         assert passing(FusedFp8Backend(FP8), workload).fused == ("norm_mlp",)
         assert len(made) == checks
     assert re.search("FP8 dense failed its check on GPU 0.*it is wrong. This run uses XLA's path", caplog.text)
@@ -184,6 +184,18 @@ def test_each_module_earns_its_own_place_and_is_checked_once_for_a_shape(answer,
     assert passing(dataclasses.replace(required, fused=MODULES[:2])).fused == MODULES[:2]
     with pytest.raises(UserError, match=r"FUSED_KERNELS is on.*it is wrong.*delete"):
         passing(required)
+
+
+def test_our_gemm_runs_only_among_the_mlps_other_kernels(answer):
+    answer(lambda check: Verdict("it is wrong") if check.name == "norm_mlp" else FASTER)
+    assert passing(FusedFp8Backend(FP8)).fused == ("norm_dense", "dense")
+
+
+def test_three_activations_do_without_our_gemm():
+    three = dataclasses.replace(TRAINING, matmuls=dataclasses.replace(MATMULS, activations=("gelu", "relu", "linear")))
+    fused = select_backend(dataclasses.replace(FP8, fused_kernels=True), mesh_of(), three).fused
+    assert "norm_mlp" in fused
+    assert MLP_GEMM not in fused
 
 
 @pytest.mark.parametrize(
@@ -234,8 +246,8 @@ def test_the_first_gpu_compiles_for_the_others_and_spares_them_what_it_failed(an
 
 def test_the_checks_run_side_by_side(answer, monkeypatch):
     monkeypatch.setattr(runner, "workers_that_fit", lambda bytes_each: 8)
-    all_three_have_begun = threading.Barrier(3, timeout=60)
-    answer(lambda check: FASTER if all_three_have_begun.wait() >= 0 else None)
+    all_have_begun = threading.Barrier(len(MODULES), timeout=60)
+    answer(lambda check: FASTER if all_have_begun.wait() >= 0 else None)
     assert passing(FusedFp8Backend(FP8)).fused == MODULES
 
 

@@ -9,8 +9,11 @@ import functools
 import jax
 import pytest
 
-from t5x_te.backends.base import MODULES
+from t5x_te.backends.base import MLP_GEMM, MODULES
+from t5x_te.backends.checks.fp8 import Fp8Subject
+from t5x_te.backends.checks.verdicts import Fp8Check
 from t5x_te.backends.fused_fp8 import FusedFp8Backend
+from t5x_te.backends.workload import Matmuls
 from t5x_te.parallel.xla_flags import is_tuned_jax
 from t5x_te.training.freezing import Tuning
 from tests.support.backends import assert_trees_close, gradients_of, relative_error
@@ -22,6 +25,8 @@ pytestmark = pytest.mark.skipif(not is_tuned_jax(), reason="the kernels are for 
 SHALLOW = dataclasses.replace(TINY, num_encoder_layers=1, num_decoder_layers=1)
 RELU = dataclasses.replace(SHALLOW, mlp_activations=("relu",), logits_via_embedding=True)
 WIDE = dataclasses.replace(SHALLOW, emb_dim=256)  # for the norms' backward kernel
+WITHOUT_GEMM = tuple(name for name in MODULES if name != MLP_GEMM)
+INTERPRETABLE = MODULES if jax.__version_info__ >= (0, 12) else WITHOUT_GEMM
 EXAMPLES = random_examples(16)
 PACKED = features_of([EXAMPLES[i : i + 2] for i in range(0, 16, 2)])
 
@@ -31,7 +36,7 @@ def learnt_scales(architecture, **settings):
     return gradients_of(make_model("xla_fp8", architecture, None, settings, dtype="bfloat16"), PACKED).fp8
 
 
-def both_ways(architecture=SHALLOW, mesh=None, microbatches=1, settings=None, modules=MODULES, **options):
+def both_ways(architecture=SHALLOW, mesh=None, microbatches=1, settings=None, modules=INTERPRETABLE, **options):
     xla = make_model("xla_fp8", architecture, mesh, settings, dtype="bfloat16", dropout_rate=0.2, **options)
     fused = dataclasses.replace(xla, backend=FusedFp8Backend(xla.backend.settings, emulated=True, fused=modules))
     fp8, key = learnt_scales(architecture, **settings or {}), jax.random.key(0)
@@ -46,14 +51,27 @@ def assert_alike(fused, xla):
 
 
 def test_packed_rows_with_dropout():
-    assert_alike(*both_ways())
+    assert_alike(*both_ways(modules=WITHOUT_GEMM))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(MLP_GEMM not in INTERPRETABLE, reason="this JAX cannot interpret a GEMM")
+@pytest.mark.parametrize("activations", [("gelu", "linear"), ("relu",)], ids="-".join)
+def test_our_gemm_gives_the_mlp_what_xlas_does(activations):
+    """The module's own check, whose fallback rounds at the same points."""
+    matmuls = Matmuls(3, (16, 16), 64, 64, 64, activations, 0.2)
+    subject = Fp8Subject(Fp8Check(MLP_GEMM, matmuls), interpreted=True)
+    assert list(subject.errors()) == []
+    ours, separate = (jax.tree.leaves(program()) for program in (subject.ours(), subject.fallback()))
+    assert max(map(relative_error, ours, separate)) < 0.01
 
 
 @pytest.mark.slow
 def test_a_relu_mlp_with_a_margin_in_e4m3_scanned_and_rematerialised():
     """And with one kind of module left to XLA, as after a check that it failed."""
     settings = {"margin": 2, "fp8_format": "e4m3"}
-    assert_alike(*both_ways(RELU, settings=settings, modules=MODULES[:2], scan_layers=True, remat_policy="minimal"))
+    modules = tuple(name for name in INTERPRETABLE if name != "dense")
+    assert_alike(*both_ways(RELU, settings=settings, modules=modules, scan_layers=True, remat_policy="minimal"))
 
 
 @pytest.mark.slow
@@ -67,6 +85,6 @@ def test_every_mesh_axis(architecture, shape, microbatches):
 @pytest.mark.slow
 def test_adapters_beside_frozen_kernels():
     xla = Tuning(4).applied_to(make_model("xla_fp8", SHALLOW, dtype="bfloat16", dropout_rate=0.2))
-    fused = dataclasses.replace(xla, backend=FusedFp8Backend(xla.backend.settings, emulated=True, fused=MODULES))
+    fused = dataclasses.replace(xla, backend=FusedFp8Backend(xla.backend.settings, emulated=True, fused=INTERPRETABLE))
     fp8, key = learnt_scales(SHALLOW), jax.random.key(0)
     assert_alike(*(tuned_gradients(model, PACKED, fp8, key=key) for model in (fused, xla)))

@@ -7,7 +7,7 @@ import math
 import jax
 import pytest
 
-from t5x_te.backends.checks.fp8 import kernel_cases, least_bytes
+from t5x_te.backends.checks.fp8 import kernel_cases
 from t5x_te.backends.checks.verdicts import AttentionCheck, Fp8Check, Verdict
 from t5x_te.backends.workload import Workload
 from t5x_te.benchmarks.gpu_cases import Recipe
@@ -34,7 +34,7 @@ def test_the_bytes_counted_are_those_of_a_kernels_arrays():
     for case in kernel_cases(Fp8Check("norm_mlp", LARGE)):
         sources, unit = jax.eval_shape(case.example)
         operand = jax.eval_shape(functools.partial(reference_operand, case.op, case.dtype), sources, unit)
-        assert least_bytes(case) == sum(x.size * x.dtype.itemsize for x in (*sources.arrays, *operand[:2]))
+        assert case.least_bytes == sum(x.size * x.dtype.itemsize for x in (*sources.arrays, *operand[:2]))
 
 
 def test_a_wrong_or_unfinished_module_is_a_failure_and_a_slow_one_is_not():

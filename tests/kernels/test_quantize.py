@@ -123,7 +123,7 @@ import jax.numpy as jnp
 from t5x_te.kernels import quantize as kernels
 wait = kernels.plgpu.wait_smem_to_gmem
 kernels.plgpu.wait_smem_to_gmem = lambda n, wait_read_only=False: None if wait_read_only else wait(n)
-sources = kernels.QuantizeInputs((jnp.ones((192, 1, 64), jnp.bfloat16),))
+sources = kernels.QuantizeInputs((jnp.ones((256, 1, 64), jnp.bfloat16),))
 print(kernels.quantize(kernels.ElementwiseOp(), "float8_e5m2", sources, jnp.ones(1), blocks=1, interpret=True))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

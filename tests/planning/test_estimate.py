@@ -183,7 +183,7 @@ def test_a_mosaic_kernel_does_not_read_the_buffer_that_it_is_given_to_fill():
         X,
         f'%empty = f8e4m3fn[{N},{N}]{{1,0}} custom-call(), custom_call_target="AllocateBuffer"',
         f'%y = f8e4m3fn[{N},{N}]{{1,0}} custom-call(%x, %empty), custom_call_target="mosaic_gpu_v2", '
-        'metadata={op_name="jit(step)/weights/fp8_wi/mpmd_map"}, backend_config={module = "%z = ("}',
+        'metadata={op_name="jit(step)/weights/cast/mpmd_map"}, backend_config={module = "%z = ("}',
     )
     assert (list(step.kinds), step.kernel_launches, step.caveats) == (["fused kernels"], 1, ())
     assert step.hbm_bytes == BYTES + BYTES // 2
@@ -236,16 +236,47 @@ def test_a_collective_costs_the_time_that_kernels_wait_for_it():
     assert lost(start, second[0], gemm("y"), done, second[1]) == pytest.approx(queued)
 
 
-def test_a_cast_kernel_loses_a_wave_only_beside_a_collective():
+def our_kernel(name, results, operands="%x"):
+    call = f'%z = ({results}) custom-call({operands}), custom_call_target="mosaic_gpu_v2"'
+    return f'{call}, metadata={{op_name="jit(step)/jit(kernel)/{name}/mpmd_map"}}'
+
+
+def fp8_operand(rows, columns, slots=3168):
+    return f"f8e4m3fn[{rows},{columns}]{{1,0}}, f8e4m3fn[{columns},{rows}]{{1,0}}, f32[{slots}]{{0}}"
+
+
+# An H100 holds 792 blocks of a cast kernel, which take two tiles or more each, and 396 of the norm's.
+@pytest.mark.parametrize(
+    ("name", "results", "share"),
+    [
+        ("fp8_cast", fp8_operand(N, N, slots=792), LIKELY.lost_wave),
+        ("fp8_cast", fp8_operand(N, N), LIKELY.contention),
+        ("fp8_norm", fp8_operand(64 * 48, 64 * 66), LIKELY.lost_wave / 2),
+        ("fp8_cast", fp8_operand(64, 64), LIKELY.lost_wave),
+        ("norm_gradient", f"{MATRIX}, f32[792,{N}]{{1,0}}", LIKELY.lost_wave / 2),
+    ],
+)
+def test_beside_a_collective_our_kernels_lose_one_of_the_waves_that_they_launch(name, results, share):
     start, done = all_reduce()
-    cast = (
-        f'%z = f8e4m3fn[{N},{N}]{{1,0}} custom-call(%x), custom_call_target="mosaic_gpu_v2", '
-        'metadata={op_name="jit(step)/jit(quantize)/fp8_cast/mpmd_map"}'
-    )
-    before = estimated(X, cast, start, gemm("y"), done).collective_seconds.likely
-    beside = estimated(X, start, cast, gemm("y"), done).collective_seconds.likely
-    seconds = LIKELY.launch + 1.5 * BYTES / LIKELY.hbm
-    assert beside - before == pytest.approx((LIKELY.lost_wave - LIKELY.contention) * seconds)
+    kernel = our_kernel(name, results)
+    before = estimated(X, kernel, start, gemm("y"), done).collective_seconds.likely
+    beside = estimated(X, start, kernel, gemm("y"), done).collective_seconds.likely
+    assert beside - before == pytest.approx((share - LIKELY.contention) * in_kernels(estimated(X, kernel)), abs=1e-12)
+
+
+@pytest.mark.parametrize(("name", "tile_columns"), [("mlp_gemm_relu", 256), ("mlp_gemm_relu_gradient", 128)])
+def test_our_gemm_counts_its_flops_and_each_tiles_fetches(name, tile_columns):
+    m, n, k = 4096, 2048, 1024
+    operands = f"%a = f8e4m3fn[{m},{k}]{{1,0}} parameter(0)", f"%b = f8e4m3fn[{n},{k}]{{1,0}} parameter(1)"
+    cost = estimated(*operands, our_kernel(name, fp8_operand(m, n), "%a, %b")).kinds["fused FP8 GEMMs"]
+    # A tile fetches its own 128 rows, and half of the columns that it shares with the tile below.
+    fetched = (m // 128) * (n // tile_columns) * (128 + tile_columns // 2) * k
+    written = 2 * m * n + 4 * 3168
+    assert (cost.flops, cost.bytes) == (2 * m * n * k, (m + n) * k + written)
+    assert cost.bytes + cost.reread_bytes == fetched + written
+    library = one_gemm(m, n, k, "f8e4m3fn", "HIGHEST" if name.endswith("gradient") else "DEFAULT")
+    in_l2 = LIKELY.fp8.startup + (fetched + written) / LIKELY.l2
+    assert cost.seconds.likely == pytest.approx(max(in_kernels(library), in_l2))
 
 
 def test_collectives_in_a_loop_are_paid_for_on_each_trip():

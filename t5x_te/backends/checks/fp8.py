@@ -3,22 +3,23 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from t5x_te.backends.base import FP8_COLLECTION, Backend, with_residual
+from t5x_te.backends.base import FP8_COLLECTION, MLP_GEMM, Backend, with_residual
 from t5x_te.backends.checks.verdicts import Fp8Check
 from t5x_te.backends.fused_fp8 import FusedFp8Backend
 from t5x_te.backends.settings import BackendSettings
 from t5x_te.backends.workload import Matmuls
 from t5x_te.backends.xla_fp8 import FORWARD_DTYPE, gradient_dtype
 from t5x_te.kernels import interpreter, norm_gradient
-from t5x_te.kernels.checks import QuantizeCase, noise
-from t5x_te.kernels.operands import ElementwiseOp, reference_operand
+from t5x_te.kernels.checks import GemmCase, QuantizeCase, noise
+from t5x_te.kernels.mlp_gemm import mlp_gemm
+from t5x_te.kernels.operands import ElementwiseOp, reference_gemm, reference_operand
 from t5x_te.kernels.quantize import quantize
 
 # Of the relative L2 distance from XLA's path. Rounding to FP8 at other points gives under 0.1, a lost term over 0.3.
@@ -28,6 +29,10 @@ _EPSILON = 1e-6
 # A kernel that is timed alone is launched until it has moved this much, within a limit.
 _BYTES_TIMED = 1e9
 _MOST_LAUNCHES = 16
+
+Case = QuantizeCase | GemmCase
+_KERNELS = {QuantizeCase: quantize, GemmCase: mlp_gemm}
+_REFERENCES = {QuantizeCase: reference_operand, GemmCase: reference_gemm}
 
 
 class ModuleCall(NamedTuple):
@@ -45,16 +50,16 @@ class Fp8Subject:
         self._check = check
         self._interpreted = interpreted
         self._matmuls = within_memory(check.matmuls)
-        self._backend = FusedFp8Backend(_settings(check), emulated=interpreted)
-        self._kernel_options: dict[str, Any] = {"blocks": interpreter.BLOCKS, "interpret": True} if interpreted else {}
+        self._module = "norm_mlp" if check.name == MLP_GEMM else check.name
+        self._backend = FusedFp8Backend(_settings(check), emulated=interpreted, fused=(self._module, check.name))
 
     def errors(self) -> Iterator[str]:
         for case in kernel_cases(self._check):
             sources, unit = case.example()
-            result = quantize(case.op, case.dtype, sources, unit, **self._kernel_options)
+            result = self._kernel(_KERNELS[type(case)], case.op, case.dtype)(sources, unit)
             if error := case.error(sources, unit, result):
                 yield error
-        if self._check.name != "dense" and norm_gradient.supports_width(self._matmuls.width):
+        if self._check.name.startswith("norm_") and norm_gradient.supports_width(self._matmuls.width):
             yield from self._norm_gradient_errors()
         distances = jax.device_get(_distances(self.ours()(), self.fallback()()))
         for path, distance in jax.tree.leaves_with_path(distances):
@@ -65,35 +70,42 @@ class Fp8Subject:
         return self._program(self._backend)
 
     def fallback(self) -> Callable[[], Any]:
+        if self._check.name == MLP_GEMM:
+            return self._program(dataclasses.replace(self._backend, fused=(self._module,)))
         return self._program(self._backend.without_fused_kernels())
 
     def kernels_alone(self) -> dict[str, tuple[int, list[Callable[[], Any]]]]:
         if not self._check.time_kernels:
             return {}
-        implementations = functools.partial(quantize, **self._kernel_options), _reference_operand
         programs = {}
         for case in kernel_cases(self._check):
-            launches = 1 if self._interpreted else min(math.ceil(_BYTES_TIMED / least_bytes(case)), _MOST_LAUNCHES)
+            launches = 1 if self._interpreted else min(math.ceil(_BYTES_TIMED / case.least_bytes), _MOST_LAUNCHES)
             operands = [case.example()] * launches
-            programs[case.name] = launches, [_many_launches(each, case, operands) for each in implementations]
+            ours = self._kernel(_KERNELS[type(case)], case.op, case.dtype)
+            plain = jax.jit(functools.partial(_REFERENCES[type(case)], case.op, case.dtype))
+            programs[case.name] = launches, [_many_launches(each, operands) for each in (ours, plain)]
         return programs
+
+    def _kernel(self, kernel: Any, *settings: Any) -> Callable[..., Any]:
+        if not self._interpreted:
+            return functools.partial(kernel, *settings)
+        if kernel is mlp_gemm:  # Only the interpreter's own process has enough threads for it.
+            return interpreter.interpreted(kernel, *settings, blocks=interpreter.BLOCKS)
+        return functools.partial(kernel, *settings, blocks=interpreter.BLOCKS, interpret=True)
 
     def _norm_gradient_errors(self) -> Iterator[str]:
         """Token by token, as FP8's rounding would hide a wrong one in the module's check."""
         for length in set(self._matmuls.lengths):
             operands = norm_gradient.example(self._matmuls.sequences * length, self._matmuls.width)
-            if error := norm_gradient.error(operands, norm_gradient.norm_gradient(*operands, **self._kernel_options)):
+            if error := norm_gradient.error(operands, self._kernel(norm_gradient.norm_gradient)(*operands)):
                 yield error
 
     def _program(self, backend: Backend) -> Callable[[], Any]:
-        return functools.partial(_both_passes, self._check.name, backend, self._matmuls, self._examples)
+        return functools.partial(_both_passes, self._module, backend, self._matmuls, self._examples)
 
     @functools.cached_property
     def _examples(self) -> list[dict[str, Any]]:
-        return _examples(self._check.name, self._backend.without_fused_kernels(), self._matmuls)
-
-
-_reference_operand = jax.jit(reference_operand, static_argnums=(0, 1))
+        return _examples(self._module, self._backend.without_fused_kernels(), self._matmuls)
 
 
 def _settings(check: Fp8Check) -> BackendSettings:
@@ -119,19 +131,12 @@ def within_memory(matmuls: Matmuls) -> Matmuls:
     return dataclasses.replace(matmuls, sequences=min(matmuls.sequences, most_sequences))
 
 
-def least_bytes(case: QuantizeCase) -> int:
-    """What a kernel must move: its bfloat16 sources once, and its FP8 result both ways round."""
-    tokens, parts, width = case.shape
-    results = case.op.num_outputs if case.op.activations else parts
-    return tokens * width * 2 * (parts + case.op.gradient + results)
-
-
-def _many_launches(implementation: Callable[..., Any], case: QuantizeCase, operands: list[Any]) -> Callable[[], Any]:
+def _many_launches(implementation: Callable[..., Any], operands: list[Any]) -> Callable[[], Any]:
     """One program for all, as a call from Python takes longer than most of these kernels do.
 
     Each launch has arguments of its own, so XLA cannot merge them.
     """
-    program = jax.jit(lambda operands: [implementation(case.op, case.dtype, *each) for each in operands])
+    program = jax.jit(lambda operands: [implementation(*each) for each in operands])
     return functools.partial(program.lower(operands).compile(), operands)
 
 
@@ -149,8 +154,24 @@ def _calls(module: str, matmuls: Matmuls) -> list[ModuleCall]:
     return [*attention_outputs, ModuleCall(inputs, width, (2, joined))]
 
 
-def kernel_cases(check: Fp8Check) -> list[QuantizeCase]:
-    """Each distinct launch of the module's two passes."""
+def kernel_cases(check: Fp8Check) -> Sequence[Case]:
+    """Each distinct launch of the check's own kernel, in the module's two passes."""
+    return _gemm_cases(check) if check.name == MLP_GEMM else _quantize_cases(check)
+
+
+def _gemm_cases(check: Fp8Check) -> list[GemmCase]:
+    matmuls = within_memory(check.matmuls)
+    dropout_masks = matmuls.sequences if matmuls.dropout_rate else 0
+    forward = ElementwiseOp(matmuls.activations), FORWARD_DTYPE
+    backward = ElementwiseOp(matmuls.activations, gradient=True), gradient_dtype(_settings(check))
+    return [
+        GemmCase(op, dtype, matmuls.sequences * length, matmuls.width, matmuls.hidden, dropout_masks)
+        for length in dict.fromkeys(matmuls.lengths)
+        for op, dtype in (forward, backward)
+    ]
+
+
+def _quantize_cases(check: Fp8Check) -> list[QuantizeCase]:
     matmuls = within_memory(check.matmuls)
     cast = ElementwiseOp()
     backward_dtype = gradient_dtype(_settings(check))

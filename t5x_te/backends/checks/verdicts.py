@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from t5x_te.backends.base import MLP_GEMM
 from t5x_te.backends.workload import Matmuls, Workload
 
 
@@ -37,7 +38,9 @@ class Fp8Check:
     fp8_format: str = "hybrid"
     time_kernels: bool = False
 
-    fallback = "XLA's path"
+    @property
+    def fallback(self) -> str:
+        return "XLA's GEMM with our cast" if self.name == MLP_GEMM else "XLA's path"
 
     @property
     def title(self) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import Mesh
 
-from t5x_te.backends.base import Backend
+from t5x_te.backends.base import MLP_GEMM, Backend
 from t5x_te.backends.checks import runner
 from t5x_te.backends.checks.attention import attention_errors
 from t5x_te.backends.checks.measure import first_error
@@ -82,6 +82,8 @@ def without_kernels(backend: Backend, names: Sequence[str], mesh: Mesh, workload
     """The backend with fallbacks in place of the kernels that these checks' names stand for."""
     if AttentionCheck.name in names and isinstance(backend.attention, T5Attention):
         backend = dataclasses.replace(backend, attention=library_attention(backend.settings, mesh, workload))
+    if "norm_mlp" in names:  # whose other kernels run on either side of our GEMM
+        names = [*names, MLP_GEMM]
     fused = tuple(module for module in backend.fused if module not in names)
     return dataclasses.replace(backend, fused=fused) if fused else backend.without_fused_kernels()
 
