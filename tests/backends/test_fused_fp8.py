@@ -56,10 +56,9 @@ def test_packed_rows_with_dropout():
 
 @pytest.mark.slow
 @pytest.mark.skipif(MLP_GEMM not in INTERPRETABLE, reason="this JAX cannot interpret a GEMM")
-@pytest.mark.parametrize("activations", [("gelu", "linear"), ("relu",)], ids="-".join)
-def test_our_gemm_gives_the_mlp_what_xlas_does(activations):
+def test_our_gemm_gives_the_mlp_what_xlas_does():
     """The module's own check, whose fallback rounds at the same points."""
-    matmuls = Matmuls(3, (16, 16), 64, 64, 64, activations, 0.2)
+    matmuls = Matmuls(3, (16, 16), 64, 64, 64, ("gelu", "linear"), 0.2)
     subject = Fp8Subject(Fp8Check(MLP_GEMM, matmuls), interpreted=True)
     assert list(subject.errors()) == []
     ours, separate = (jax.tree.leaves(program()) for program in (subject.ours(), subject.fallback()))

@@ -35,7 +35,8 @@ BRIEF = {
     "EVALUATOR_NUM_EXAMPLES": 4,
     "MAX_DECODE_LENGTH": 8,
 }
-OUR_FP8 = {"fp8_cast", "fp8_norm", "fp8_gelu_linear", "fp8_gelu_linear_gradient", "norm_gradient"}
+OUR_FP8 = {"fp8_cast", "fp8_norm", "mlp_gemm_gelu_linear", "mlp_gemm_gelu_linear_gradient", "norm_gradient"}
+GEMMS_FALLBACK = {"fp8_gelu_linear", "fp8_gelu_linear_gradient"}
 OUR_FORWARD = {"t5_attention_forward", "t5_attention_forward_causal"}
 OUR_BACKWARD = {"t5_attention_backward", "t5_attention_backward_causal"}
 
@@ -64,7 +65,7 @@ def of_command(gpu, kind):
 
 
 def ours(launches):
-    names = (re.match(r"(fp8_|norm_gradient|t5_attention)\w*", launch["kernel"]) for launch in launches)
+    names = (re.match(r"(fp8_|mlp_gemm|norm_gradient|t5_attention)\w*", launch["kernel"]) for launch in launches)
     return {name[0].removesuffix("_mosaic_gpu_kernel") for name in names if name}
 
 
@@ -81,7 +82,7 @@ class TestOurKernels:
         gpu = StandIn(tmp_path)
         train(gpu, ENABLE_FP8=True, EVAL_PERIOD=2)
         assert ours(of_command(gpu, "launch")) == OUR_FP8 | OUR_FORWARD | OUR_BACKWARD
-        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | OUR_FORWARD | OUR_BACKWARD
+        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | GEMMS_FALLBACK | OUR_FORWARD | OUR_BACKWARD
         assert {gemm["fast_accumulation"] for gemm in of_command(gpu, "gemm") if gemm["fp8"]} == {True, False}
         assert not of_command(gpu, "cudnn_graph")
         assert not gpu.events("out_of_memory")
@@ -198,6 +199,6 @@ class TestLibraries:
         passed = re.findall(r"^  ok +(.*?)  ", printed, re.MULTILINE)
         assert passed[:4] == ["attention in training", "FP8 norm_mlp", "FP8 norm_dense", "FP8 dense"]
         assert {"plain", "xla_fp8, delayed scaling", "te", "te_fp8, delayed scaling"} <= set(passed)
-        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | OUR_FORWARD | OUR_BACKWARD
+        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | GEMMS_FALLBACK | OUR_FORWARD | OUR_BACKWARD
         assert ours(of_command(gpu, "launch")) == OUR_FP8 | OUR_FORWARD | OUR_BACKWARD
         assert not gpu.invalid()

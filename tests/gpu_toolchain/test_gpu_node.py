@@ -23,7 +23,7 @@ USUAL_IMAGE = (
     *("tensorboard", "tokenizers", "tqdm", "xxhash"),
 )
 ATTENTION = {f"t5_attention_{way}{mask}" for way in ("forward", "backward") for mask in ("", "_causal")}
-FP8 = {"fp8_cast", "fp8_norm", "fp8_gelu_linear", "fp8_gelu_linear_gradient"}
+FP8 = {"fp8_cast", "fp8_norm", "mlp_gemm_gelu_linear", "mlp_gemm_gelu_linear_gradient"}
 
 # The checks would take most of the time, and test_commands_on_gpu.py runs them.
 PATCHES = f"""

@@ -1,5 +1,6 @@
 """Performance regression tests: counts from XLA's GPU compiler, which need no GPU and no clock."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -116,6 +117,18 @@ def test_under_lora_the_fused_step_has_no_gemm_for_a_frozen_weights_gradient():
     assert sum(plan.collective_bytes.values()) < 1e6  # the adapters' gradients, where the weights' are 70 MB
 
 
+@pytest.mark.parametrize("activations", [("gelu", "linear"), ("relu",)], ids="-".join)
+def test_minimal_remat_does_not_run_our_gemm_again(activations):
+    trainer = gpu_trainer(gpu_mesh("h100"), True, tuned=True, enable_fp8=True)
+    model = trainer.objective.model
+    options = dataclasses.replace(model.options, scan_layers=True, remat_policy="minimal")
+    architecture = dataclasses.replace(MODEST, mlp_activations=activations)
+    model = dataclasses.replace(model, architecture=architecture, options=options)
+    plan = make_plan(trainer.with_model(model), "h100", ROWS, LENGTHS, True)
+    assert plan.estimate.kinds["fused FP8 GEMMs"].launches == 4 * MODEST.num_encoder_layers
+    assert plan.flops["dense"] == training_flops(architecture, *LENGTHS).dense * ROWS
+
+
 def assert_one_pass_over_each_share(plan):
     """Each operand of each product comes from one kernel, which writes no more than this GPU's part of it."""
     data, fsdp, split = plan.mesh.values()
@@ -125,12 +138,18 @@ def assert_one_pass_over_each_share(plan):
     products = [(inputs, *shape) for shape in [*own, (width, 2 * joined)]]
     products += [(targets, *shape) for shape in [*own, (width, joined), (joined, width)]]
     numbers = sum(tokens * (i + o) + plan.microbatches * i * o // fsdp for tokens, i, o in products)
-    gates = 2 * hidden * (inputs + targets)  # Both of an MLP's kernels read these, and neither is the operand itself.
+    # Our GEMMs write the operands of the hidden units and of the gates' gradient, and write and read the gates.
+    hidden_units = hidden * (inputs + targets)
+    numbers -= 3 * hidden_units
     kernels, layers = plan.estimate.kinds["fused kernels"], MODEST.num_encoder_layers
     # Each norm's backward pass reads three tensors and writes one, and some sums for its gain.
     norms, normed = (5, width * (2 * inputs + 3 * targets)) if split == 1 else (0, 0)
-    assert kernels.launches == (3 * len(products) + norms) * layers * plan.microbatches
-    assert kernels.bytes == pytest.approx(layers * (4 * numbers + 2 * gates + 8 * normed), rel=0.04)
+    assert kernels.launches == (3 * len(products) - 4 + norms) * layers * plan.microbatches
+    assert kernels.bytes == pytest.approx(layers * (4 * numbers + 8 * normed), rel=0.04)
+    gemms = plan.estimate.kinds["fused FP8 GEMMs"]
+    operands = 2 * width * (inputs + targets) + plan.microbatches * 2 * 3 * width * hidden
+    assert gemms.launches == 4 * layers * plan.microbatches
+    assert gemms.bytes == pytest.approx(layers * (operands + (2 * 3 + 2 * 4) * hidden_units), rel=0.02)
 
 
 def assert_attention_counts_its_products_and_moves_no_scores(plan):
@@ -174,7 +193,8 @@ from t5x_te.backends.checks.attention import both_passes, example
 from t5x_te.backends.t5_attention import T5Attention
 from t5x_te.backends.workload import Matmuls, Workload
 from t5x_te.kernels import norm_gradient
-from t5x_te.kernels.checks import QuantizeCase
+from t5x_te.kernels.checks import GemmCase, QuantizeCase
+from t5x_te.kernels.mlp_gemm import mlp_gemm
 from t5x_te.kernels.operands import ElementwiseOp
 from t5x_te.kernels.quantize import quantize
 from t5x_te.planning.gpus import compile_only_devices
@@ -184,9 +204,10 @@ for activations in [("relu",), ("gelu", "linear"), ("gelu_exact", "silu")]:
     for gradient, dtype in [(False, "float8_e4m3fn"), (True, "float8_e5m2")]:
         op = ElementwiseOp(activations, gradient)
         cases += [QuantizeCase(op, dtype, (32 * 48, len(activations), 2816), row_groups=32)]
+        cases += [GemmCase(op, dtype, 32 * 120, 1024, 2816, row_groups=32)]
 for case in cases:
     shapes = jax.tree.map(lambda x: x.update(sharding=where), jax.eval_shape(case.example))
-    quantize.lower(case.op, case.dtype, *shapes).compile()
+    (mlp_gemm if isinstance(case, GemmCase) else quantize).lower(case.op, case.dtype, *shapes).compile()
 there = lambda tree: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
 for width in (768, 4096):
     norm_gradient.norm_gradient.lower(*there(jax.eval_shape(lambda: norm_gradient.example(4096, width)))).compile()
@@ -203,7 +224,8 @@ print(jax.__version__)
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert ("0.11.2" if oldest else jax.__version__) in done.stdout.splitlines()
-    assert re.findall(r"(\d+) bytes spill stores", done.stdout + done.stderr) == ["0"] * (8 + 2 + 6)
+    assert re.findall(r"(\d+) bytes spill stores", done.stdout + done.stderr) == ["0"] * (8 + 6 + 2 + 6)
+    assert "serialized" not in done.stdout + done.stderr  # ptxas would wait for each tensor-core instruction in turn.
 
 
 def estimated(function, mesh, *shapes):

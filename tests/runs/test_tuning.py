@@ -96,7 +96,7 @@ def test_checkpoints_move_between_fused_kernels_and_none(run, caplog):
     small = AS_RELEASED | {"DTYPE": "bfloat16", "TRAIN_STEPS": 2, "BATCH_SIZE": 4}
     xla, fused = run("xla", **small), run("fused", FUSED_KERNELS=True, **small)
     assert (
-        record(fused)["backend"] | {"emulated": True, "fused_kernels": ["norm_mlp", "norm_dense", "dense"]}
+        record(fused)["backend"] | {"emulated": True, "fused_kernels": ["norm_mlp", "norm_dense", "dense", "mlp_gemm"]}
         == record(fused)["backend"]
     )
     for folder, kernels in ((xla, True), (fused, False)):
