@@ -18,6 +18,7 @@ from t5x_te.model.gradient_order import GradientOrder
 from t5x_te.model.layers import DecoderLayer, EncoderLayer, RmsNorm, T5Module
 from t5x_te.model.relative_bias import RelativeBias
 from t5x_te.model.remat import rematerialised
+from t5x_te.model.staged_order import StagedOrder, reduces_in_stages
 from t5x_te.parallel.mesh import automatic_batch_shards
 
 Features = Mapping[str, jax.Array]
@@ -125,6 +126,9 @@ class T5(T5Module):
         target_segments = _pad_length(target_segments, multiple)
         encoder_tokens = _pad_length(features["encoder_input_tokens"], multiple)
         decoder_tokens = _pad_length(features["decoder_input_tokens"], multiple)
+        attended_segments = target_segments
+        if "decoder_memory_segment_ids" in features:  # Several targets attend to the same inputs.
+            attended_segments = _pad_length(features["decoder_memory_segment_ids"], multiple)
 
         if self.architecture.separate_decoder_embedding:
             x = self.embed(encoder_tokens)
@@ -133,8 +137,10 @@ class T5(T5Module):
             tokens = jnp.concatenate([encoder_tokens, decoder_tokens], axis=1)
             x, y = jnp.split(self.embed(tokens), [encoder_tokens.shape[1]], axis=1)
         encoded = self.encoder(x, Mask(input_segments, input_segments, packed=packed), order)
+        if order is not None:
+            encoded, y = order.between_stacks(encoded, y)
         self_mask = Mask(target_segments, target_segments, causal=True, packed=packed)
-        memory_mask = Mask(target_segments, input_segments, packed=packed)
+        memory_mask = Mask(attended_segments, input_segments, packed=packed)
         return self.decoder(y, self_mask, encoded, memory_mask, order)[:, :target_length]
 
     def loss_operands(self, features: Features) -> tuple[jax.Array, jax.Array]:
@@ -142,7 +148,10 @@ class T5(T5Module):
         if self.options.scan_layers or automatic_batch_shards() == 1:
             return self(features), self.output_kernel()
         layers = [layer.variables["params"] for layer in (*self.encoder.layers, *self.decoder.layers)]
-        order = GradientOrder([*layers, {"kernel": self.output_kernel()}])
+        layers.append({"kernel": self.output_kernel()})
+        order = GradientOrder(layers)
+        if reduces_in_stages(self.backend, jax.sharding.get_abstract_mesh()):
+            order = StagedOrder(layers, len(self.encoder.layers))
         return self(features, order), order.next_weights()["kernel"]
 
     def embed(self, tokens: jax.Array) -> jax.Array:
