@@ -14,7 +14,7 @@ import jax
 from jax.sharding import Mesh
 
 from t5x_te.backends.attention import AttentionKernel, DenseBiasAttention, UnfusedAttention
-from t5x_te.backends.base import MLP_GEMM, MODULES, Backend
+from t5x_te.backends.base import ATTENTION_BLOCK, MLP_GEMM, MODULES, Backend
 from t5x_te.backends.cudnn import CudnnAttention
 from t5x_te.backends.devices import compute_capability, gpu_generation, gpu_name, on_gpu
 from t5x_te.backends.fused import FusedAttention, log_unfused
@@ -157,10 +157,16 @@ def _why_not_our_gemm(target: Target) -> str | None:
 def _our_fp8_backend(target: Target) -> Callable[..., Backend]:
     from t5x_te.backends.fused_fp8 import FusedFp8Backend  # Mosaic's names differ in other versions of JAX.
 
+    fused = list(MODULES)
     if reason := _why_not_our_gemm(target):
         _log_once(f"Running without our GEMM for the MLP: {reason}.")
-        return functools.partial(FusedFp8Backend, fused=tuple(name for name in MODULES if name != MLP_GEMM))
-    return FusedFp8Backend
+        fused.remove(MLP_GEMM)
+    if _OUR_ATTENTION.is_allowed(target) and not _why_not_our_attention(target):
+        if target.workload.fused_projections:
+            fused.append(ATTENTION_BLOCK)
+        else:
+            _log_once("Running without our attention with FP8 results: FUSE_QKV is off.")
+    return functools.partial(FusedFp8Backend, fused=tuple(fused))
 
 
 def _require_our_kernels(target: Target) -> None:

@@ -86,25 +86,23 @@ def _padded(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(interpret: bool, config: AttentionConfig, inputs: AttentionInputs) -> jax.Array:
-    return _forward(interpret, config, False, inputs).out
+    return forward(interpret, config, False, inputs).out
 
 
 def _attend_forward(interpret: bool, config: AttentionConfig, inputs: AttentionInputs) -> tuple[jax.Array, Any]:
-    outputs = jax.tree.map(lambda x: checkpoint_name(x, "attention"), _forward(interpret, config, True, inputs))
+    outputs = jax.tree.map(lambda x: checkpoint_name(x, "attention"), forward(interpret, config, True, inputs))
     return outputs.out, (inputs, outputs)
 
 
 def _attend_backward(interpret: bool, config: AttentionConfig, saved: Any, d_out: jax.Array) -> tuple[Any]:
-    return (inputs_gradient(*_backward(interpret, config, *saved, d_out)),)
+    return (inputs_gradient(*backward(interpret, config, *saved, d_out)),)
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _forward(
-    interpret: bool, config: AttentionConfig, for_gradients: bool, inputs: AttentionInputs
-) -> AttentionOutputs:
+def forward(interpret: bool, config: AttentionConfig, for_gradients: bool, inputs: AttentionInputs) -> AttentionOutputs:
     def on_device(inputs: AttentionInputs) -> AttentionOutputs:
         return _kernel("forward", interpret, config, for_gradients)(_kernel_inputs(inputs))
 
@@ -113,7 +111,7 @@ def _forward(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(
+def backward(
     interpret: bool, config: AttentionConfig, inputs: AttentionInputs, outputs: AttentionOutputs, d_out: jax.Array
 ) -> tuple[Any, Any]:
     def on_device(inputs: AttentionInputs, outputs: AttentionOutputs, d_out: jax.Array) -> tuple[Any, Any]:

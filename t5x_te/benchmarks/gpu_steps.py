@@ -18,7 +18,7 @@ import jax
 import numpy as np
 from jax.experimental import serialize_executable
 
-from t5x_te.backends.base import MODULES
+from t5x_te.backends.base import ATTENTION_BLOCK, MODULES
 from t5x_te.backends.checks import runner
 from t5x_te.backends.checks.verdicts import AttentionCheck
 from t5x_te.backends.checks.verify import checks_of, with_checked_libraries, with_passing_kernels, without_kernels
@@ -107,7 +107,7 @@ class Job:
         trainer, workload = self.unchecked_trainer()
         model = trainer.objective.model
         passed = () if self.case == "no_fused_kernels" else self.fused
-        left_out = [name for name in (AttentionCheck.name, *MODULES) if name not in passed]
+        left_out = [name for name in (AttentionCheck.name, *MODULES, ATTENTION_BLOCK) if name not in passed]
         backend = without_kernels(model.backend, left_out, trainer.mesh, workload)
         return trainer.with_model(dataclasses.replace(model, backend=backend)), workload
 

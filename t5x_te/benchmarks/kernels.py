@@ -7,9 +7,9 @@ import logging
 import math
 from typing import Any
 
-from t5x_te.backends.base import MLP_GEMM, MODULES
+from t5x_te.backends.base import ATTENTION_BLOCK, MLP_GEMM, MODULES
 from t5x_te.backends.checks import runner
-from t5x_te.backends.checks.verdicts import AttentionCheck, Fp8Check, KernelCheck, Verdict
+from t5x_te.backends.checks.verdicts import AttentionBlockCheck, AttentionCheck, Fp8Check, KernelCheck, Verdict
 from t5x_te.backends.workload import Workload
 from t5x_te.benchmarks import output
 from t5x_te.benchmarks.gpu_cases import SIZES, Recipe
@@ -30,6 +30,7 @@ _BATCHES = {"full": ((512, 128), 1), "mnli": ((512, 64), 10), "squad": ((956, 25
 # The MLPs have the most to compile, so they start first.
 _PARTS = (
     *_MLPS,
+    ATTENTION_BLOCK,
     *(f"attention_{batch}" for batch in _BATCHES),
     *(module for module in MODULES if module not in _MLP_CHECKS.values()),
 )
@@ -96,7 +97,7 @@ def _named_check(size: str, part: str, device: str) -> tuple[str, KernelCheck]:
         return f"{size}, {kind} {name}", Fp8Check(name, matmuls, time_kernels=True)
     if part in MODULES:
         return f"{size}, {part}", Fp8Check(part, matmuls, time_kernels=True)
-    batch = part.removeprefix("attention_")
+    batch = "full" if part == ATTENTION_BLOCK else part.removeprefix("attention_")
     lengths, examples = _BATCHES[batch]
     workload = Workload(
         num_heads=1 if size == "tiny" else recipe.architecture.num_heads,
@@ -108,6 +109,8 @@ def _named_check(size: str, part: str, device: str) -> tuple[str, KernelCheck]:
         matmuls=matmuls,
         examples_per_sequence=examples,
     )
+    if part == ATTENTION_BLOCK:
+        return f"{size}, {part}", AttentionBlockCheck(workload)
     return f"{size}, attention on {batch} sequences", AttentionCheck(workload)
 
 
@@ -128,6 +131,8 @@ def report(checks: dict[str, KernelCheck], verdicts: dict[str, Verdict], machine
         if isinstance(check, AttentionCheck):
             fallback = "cuDNN's" if machine["on_gpu"] else "unfused attention's"
             figures.append(_speed_up(f"{name}: right; both passes of all three", verdict, fallback))
+        elif isinstance(check, AttentionBlockCheck):
+            figures.append(_speed_up(f"{name}: right; both passes of all three", verdict, "separate casts'"))
         else:
             figures += _fp8_figures(name, check, verdict, details[name])
     notes = [

@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from t5x_te.kernels.attention_inputs import BLOCK, AttentionConfig, near_blocks
+from t5x_te.kernels.tiles import tiling
 
 _F32 = jnp.float32
 _LAYOUT = plgpu.Layout.WGMMA  # of a matmul's result
@@ -236,8 +237,7 @@ def matmuls(*terms: tuple[jax.Array, Any, Ref]) -> tuple[jax.Array, ...]:
 
 def smem_tiles(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory, laid out so that a warp's accesses fall in different banks."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64 * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    return plgpu.SMEM(shape, dtype, transforms=tiling(dtype))
 
 
 def span(block: jax.Array) -> Any:

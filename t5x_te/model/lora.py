@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from t5x_te.backends.base import FP8_COLLECTION, Backend
+from t5x_te.backends.base import ATTENTION_BLOCK, FP8_COLLECTION, Backend
 from t5x_te.backends.plain import activate
 from t5x_te.errors import UserError, suggest
 from t5x_te.model import layout
@@ -150,6 +150,13 @@ def _fused_factors(parts: Sequence[Adapter | None], flat: Tree) -> tuple[jax.Arr
 
 def _padded(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     return jnp.pad(x, [(0, wanted - size) for wanted, size in zip(shape, x.shape, strict=True)])
+
+
+def adaptable_backend(backend: Backend) -> Backend:
+    """The backend without its attention block, which keeps in FP8 the tensors that adapters need in bfloat16."""
+    if ATTENTION_BLOCK not in backend.fused:
+        return backend
+    return dataclasses.replace(backend, fused=tuple(name for name in backend.fused if name != ATTENTION_BLOCK))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from t5x_te.kernels import grids
-from t5x_te.kernels.attention_inputs import BLOCK, near_blocks
+from t5x_te.kernels.attention_inputs import BLOCK, forward_warpgroups, near_blocks
 from t5x_te.planning import census
 from t5x_te.planning.hlo import Instruction, numbers
 
@@ -144,25 +144,30 @@ def _own_attention(call: Instruction) -> Kernel:
     down, across = (-(-length // BLOCK) for length in (attention.queries, attention.keys))
     tiles = down * (down + 1) // 2 if attention.causal else down * across
     matmul = 2 * attention.rows * tiles * BLOCK**2 * attention.width
-    # A block of queries fetches keys and values at each of its tiles. Only the first fetch of each is in `bytes`.
+    # A walk, of one block of queries or two, fetches keys and values at each step. Only the first fetch is in `bytes`.
+    sharing = 1 if attention.backward else forward_warpgroups(down, attention.bias)
+    walks = [range(first, first + sharing) for first in range(0, down, sharing)]
+    steps = sum(walk.stop if attention.causal else across for walk in walks)
     two_blocks = 2 * attention.rows * BLOCK * attention.width * 2  # in bfloat16
-    bias = _bias_bytes_fetched(call, attention, down)
-    reread = (tiles - across) * two_blocks + bias
+    bias = _bias_bytes_fetched(call, attention, walks)
+    reread = (steps - across) * two_blocks + bias
     if not attention.backward:
         return Kernel(ATTENTION, _operand_and_result_bytes(call), 2 * matmul, reread)
     # Each block of keys walks the tiles too: it reads itself again, and fetches queries and the output's gradient.
-    reread += (tiles + across) * two_blocks + bias
+    reread += (steps + across) * two_blocks + bias
     return Kernel(ATTENTION, _operand_and_result_bytes(call), 7 * matmul, reread)
 
 
-def _bias_bytes_fetched(call: Instruction, attention: census.Attention, blocks: int) -> int:
-    """In one walk over the tiles. Every sequence fetches a tile of the bias at each tile near the diagonal."""
+def _bias_bytes_fetched(call: Instruction, attention: census.Attention, walks: Sequence[range]) -> int:
+    """For every sequence, each walk fetches once each tile of the bias that one of its blocks of queries meets."""
     if not attention.bias:
         return 0
     stored = next(operand.result for operand in call.operands if operand.result.dtype == "f16")
     count = stored.shape[1]
-    near_tiles = sum(blocks - abs(offset) for offset in near_blocks(count, attention.causal))
-    return attention.rows * near_tiles * stored.bytes // count
+    blocks = walks[-1].stop
+    offsets = near_blocks(count, attention.causal)
+    fetched = sum(any(0 <= block + offset < blocks for block in walk) for walk in walks for offset in offsets)
+    return attention.rows * fetched * stored.bytes // count
 
 
 def _cudnn_attention(call: Instruction) -> list[Kernel]:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from t5x_te.errors import UserError, require_choice, require_count, require_number, suggest
 from t5x_te.model import layout
 from t5x_te.model.architecture import Architecture
-from t5x_te.model.lora import Adapter, targeted
+from t5x_te.model.lora import Adapter, adaptable_backend, targeted
 from t5x_te.model.model import Model
 from t5x_te.model.parameters import (
     DECODER_EMBEDDING,
@@ -85,6 +85,7 @@ class Tuning:
                     "because the initial adapter holds it. Narrow FREEZE."
                 )
             model = dataclasses.replace(model, lora=lora, frozen=frozenset(weight_table(arch).keys() - whole))
+            model = dataclasses.replace(model, backend=adaptable_backend(model.backend))
         else:
             model = dataclasses.replace(model, frozen=frozenset(frozen))
         if not model.trained_specs or (self.lora_rank and not model.lora):

@@ -92,9 +92,7 @@ class AttentionSubject:
         longest = max(workload.lengths)
         sequences = workload.matmuls.sequences if workload.matmuls else _PREDICTION_SEQUENCES
         sequences = min(sequences, max(_MOST_SCORES // (workload.num_heads * longest**2), 1))
-        examples = workload.examples_per_sequence if workload.packed else 1
-        rng = np.random.default_rng(0)
-        ids = {length: segment_ids(rng, length, [(examples, 1.0)] * sequences) for length in workload.lengths}
+        ids = timed_segment_ids(workload, sequences)
         layers = 1 if self._kernel.interpreted or longest > LONGEST_WITH_BIAS else _TIMED_LAYERS
         shapes = workload.attentions().values()
         return [example(workload, shape, ids[shape.queries], ids[shape.keys], layers) for shape in shapes]
@@ -118,11 +116,7 @@ def distances_from_reference(kernel: AttentionKernel, workload: Workload) -> dic
     distances = {}
     rng = np.random.default_rng(0)
     for attention, shape in workload.attentions_to_check().items():
-        keys = segment_ids(rng, shape.keys, _KEY_LAYOUTS)
-        queries = keys if shape.bias else segment_ids(rng, shape.queries, _CROSS_QUERY_LAYOUTS)
-        if not shape.packed:
-            keys = np.sign(keys)
-            queries = np.sign(queries)
+        queries, keys = checked_segment_ids(rng, shape)
         heads = min(shape.heads, max(_MOST_SCORES // 16 // (shape.queries * shape.keys), 2))
         logit_stds = np.array([1, kernel.checked_logit_std, 1, 1])
         given = example(workload, shape._replace(heads=heads), queries, keys, logit_stds=logit_stds)
@@ -167,6 +161,20 @@ def _tile_norms(x: np.ndarray, head_dim: int) -> np.ndarray:
 
 def _typical(norms: np.ndarray) -> np.ndarray:
     return np.sqrt(np.square(norms).mean((1, 2), keepdims=True))
+
+
+def checked_segment_ids(rng: np.random.Generator, shape: AttentionShape) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the queries and of the keys, in sequences that are full, partly filled and empty."""
+    keys = segment_ids(rng, shape.keys, _KEY_LAYOUTS)
+    queries = keys if shape.bias else segment_ids(rng, shape.queries, _CROSS_QUERY_LAYOUTS)
+    return (queries, keys) if shape.packed else (np.sign(queries), np.sign(keys))
+
+
+def timed_segment_ids(workload: Workload, sequences: int) -> dict[int, np.ndarray]:
+    """Those of full sequences, by their length."""
+    examples = workload.examples_per_sequence if workload.packed else 1
+    rng = np.random.default_rng(0)
+    return {length: segment_ids(rng, length, [(examples, 1.0)] * sequences) for length in workload.lengths}
 
 
 def segment_ids(rng: np.random.Generator, length: int, layouts: list[tuple[int, float]]) -> np.ndarray:

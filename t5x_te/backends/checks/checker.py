@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import jax
 
 from t5x_te.backends.checks.attention import AttentionSubject
+from t5x_te.backends.checks.attention_block import AttentionBlockSubject
 from t5x_te.backends.checks.fp8 import Fp8Subject
 from t5x_te.backends.checks.measure import first_error, median_seconds
-from t5x_te.backends.checks.verdicts import AttentionCheck, KernelCheck, Verdict
+from t5x_te.backends.checks.verdicts import AttentionBlockCheck, AttentionCheck, KernelCheck, Verdict
 from t5x_te.parallel.workers import pause_the_others
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ def run_check(check: KernelCheck) -> Verdict:
     subject: Subject
     if isinstance(check, AttentionCheck):
         subject = AttentionSubject(check, interpreted)
+    elif isinstance(check, AttentionBlockCheck):
+        subject = AttentionBlockSubject(check, interpreted)
     else:
         subject = Fp8Subject(check, interpreted)
     if error := first_error(subject.errors()):

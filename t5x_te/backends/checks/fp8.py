@@ -61,10 +61,7 @@ class Fp8Subject:
                 yield error
         if self._check.name.startswith("norm_") and norm_gradient.supports_width(self._matmuls.width):
             yield from self._norm_gradient_errors()
-        distances = jax.device_get(_distances(self.ours()(), self.fallback()()))
-        for path, distance in jax.tree.leaves_with_path(distances):
-            if not distance <= _TOLERANCE:
-                yield f"{jax.tree_util.keystr(path[1:], simple=True, separator=' ')} is {distance:.2g} off XLA's"
+        yield from module_errors(self.ours()(), self.fallback()(), "XLA's")
 
     def ours(self) -> Callable[[], Any]:
         return self._program(self._backend)
@@ -110,6 +107,13 @@ class Fp8Subject:
 
 def _settings(check: Fp8Check) -> BackendSettings:
     return BackendSettings(use_te=False, enable_fp8=True, fp8_format=check.fp8_format)
+
+
+def module_errors(actual: list[Any], expected: list[Any], whose: str) -> Iterator[str]:
+    """Each list has the named results of some calls. `whose` says what gave the expected ones."""
+    for path, distance in jax.tree.leaves_with_path(jax.device_get(_distances(actual, expected))):
+        if not distance <= _TOLERANCE:
+            yield f"{jax.tree_util.keystr(path[1:], simple=True, separator=' ')} is {distance:.2g} off {whose}"
 
 
 @jax.jit
@@ -211,9 +215,8 @@ def _layer(module: str, backend: Backend, matmuls: Matmuls, call: ModuleCall) ->
     return backend.dense(call.features, axes), ()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _examples(module: str, backend: Backend, matmuls: Matmuls) -> list[dict[str, Any]]:
-    """One for each call. Every tensor has entries of about 1, which the scales lift well into FP8's range."""
+def example_variables(shapes: dict[str, Any]) -> dict[str, Any]:
+    """Weights that keep every tensor's entries at about 1, and scales that lift those well into FP8's range."""
 
     def weight(seed: int, like: Any) -> jax.Array:
         values = noise(seed, like.shape)
@@ -221,18 +224,30 @@ def _examples(module: str, backend: Backend, matmuls: Matmuls) -> list[dict[str,
             return 1 + values / 4
         return (values * len(like) ** -0.5).astype(jnp.bfloat16)
 
+    def scale(path: Any, _: Any) -> jax.Array:
+        return jnp.full((1, 1), 16.0 if path[-1].key.startswith("kernel") else 4.0)
+
+    weights, structure = jax.tree.flatten(shapes["params"])
+    return {
+        "params": jax.tree.unflatten(structure, [weight(seed, like) for seed, like in enumerate(weights, 3)]),
+        "fp8": jax.tree.map_with_path(scale, shapes[FP8_COLLECTION]),
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _examples(module: str, backend: Backend, matmuls: Matmuls) -> list[dict[str, Any]]:
+    """One for each call."""
+
     def example(call: ModuleCall) -> dict[str, Any]:
         layer, arguments = _layer(module, backend, matmuls, call)
         key = jax.random.key(0)
         x = noise(0, (matmuls.sequences, call.length, call.inward)).astype(jnp.bfloat16)
         y, variables = jax.eval_shape(lambda: layer.init_with_output({"params": key, "dropout": key}, x, *arguments))
-        scales = {name: 16.0 if name.startswith("kernel") else 4.0 for name in variables[FP8_COLLECTION]}
         return {
             "x": x,
             "dy": noise(1, y.shape).astype(y.dtype),
             "d_residual": noise(2, x.shape).astype(x.dtype),
-            "params": {name: weight(seed, like) for seed, (name, like) in enumerate(variables["params"].items(), 3)},
-            "fp8": {name: jnp.full((1, 1), scale) for name, scale in scales.items()},
+            **example_variables(variables),
         }
 
     return list(map(example, _calls(module, matmuls)))

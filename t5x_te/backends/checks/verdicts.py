@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from t5x_te.backends.base import MLP_GEMM
+from t5x_te.backends.base import ATTENTION_BLOCK, MLP_GEMM
 from t5x_te.backends.workload import Matmuls, Workload
 
 
@@ -47,7 +47,21 @@ class Fp8Check:
         return f"FP8 {self.name}"
 
 
-KernelCheck = AttentionCheck | Fp8Check
+@dataclasses.dataclass(frozen=True)
+class AttentionBlockCheck:
+    """Attributes:
+    workload: One device's shard of a training step, at lengths that our attention need not pad.
+    """
+
+    workload: Workload
+    fp8_format: str = "hybrid"
+
+    name = ATTENTION_BLOCK
+    title = "attention with FP8 results"
+    fallback = "our attention with separate casts"
+
+
+KernelCheck = AttentionCheck | Fp8Check | AttentionBlockCheck
 
 
 @dataclasses.dataclass(frozen=True)

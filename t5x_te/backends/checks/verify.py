@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import jax
 from jax.sharding import Mesh
 
-from t5x_te.backends.base import MLP_GEMM, Backend
+from t5x_te.backends.base import ATTENTION_BLOCK, MLP_GEMM, MODULES, Backend
 from t5x_te.backends.checks import runner
 from t5x_te.backends.checks.attention import attention_errors
 from t5x_te.backends.checks.measure import first_error
-from t5x_te.backends.checks.verdicts import AttentionCheck, Fp8Check, KernelCheck, Verdict
+from t5x_te.backends.checks.verdicts import AttentionBlockCheck, AttentionCheck, Fp8Check, KernelCheck, Verdict
 from t5x_te.backends.devices import gpu_name
 from t5x_te.backends.fused import FusedAttention
 from t5x_te.backends.selection import library_attention
@@ -74,7 +74,10 @@ def checks_of(backend: Backend, mesh: Mesh, workload: Workload) -> list[KernelCh
     if workload.matmuls:
         lengths = tuple(n + -n % backend.attention.length_multiple for n in workload.matmuls.lengths)
         matmuls = dataclasses.replace(workload.matmuls, lengths=lengths)
-        checks += [Fp8Check(module, matmuls, backend.settings.fp8_format) for module in backend.fused]
+        checks += [Fp8Check(name, matmuls, backend.settings.fp8_format) for name in backend.fused if name in MODULES]
+        if ATTENTION_BLOCK in backend.fused:
+            padded = dataclasses.replace(workload.shard(mesh.shape["model"]), lengths=lengths, matmuls=matmuls)
+            checks.append(AttentionBlockCheck(padded, backend.settings.fp8_format))
     return checks
 
 
@@ -84,6 +87,9 @@ def without_kernels(backend: Backend, names: Sequence[str], mesh: Mesh, workload
         backend = dataclasses.replace(backend, attention=library_attention(backend.settings, mesh, workload))
     if "norm_mlp" in names:  # whose other kernels run on either side of our GEMM
         names = [*names, MLP_GEMM]
+    if ATTENTION_BLOCK in backend.fused and {AttentionCheck.name, "norm_dense", "dense"} & set(names):
+        logger.info("Running without our %s: it needs our attention and projections.", AttentionBlockCheck.title)
+        names = [*names, ATTENTION_BLOCK]
     fused = tuple(module for module in backend.fused if module not in names)
     return dataclasses.replace(backend, fused=fused) if fused else backend.without_fused_kernels()
 
