@@ -18,6 +18,7 @@ from t5x_te.backends.base import Backend
 from t5x_te.backends.xla_fp8 import SLOTS
 from t5x_te.model.gradient_order import GradientOrder, gradient_barrier
 from t5x_te.model.gradient_slots import copies
+from t5x_te.model.options import ModelOptions
 from t5x_te.model.parameters import Tree, flatten
 
 # How many layers of the backward pass each stage may take.
@@ -25,10 +26,11 @@ _SCATTER_LAYERS = 1
 _ALL_REDUCE_LAYERS = 2
 
 
-def reduces_in_stages(backend: Backend, mesh: Mesh | AbstractMesh) -> bool:
+def is_staged(mesh: Mesh | AbstractMesh, options: ModelOptions, backend: Backend) -> bool:
     """Whether `StagedOrder` applies. Only our FP8 modules report a kernel's gradient before it is summed."""
     sizes = mesh.shape
-    return bool(backend.fused) and sizes["optimizer"] > 1 and sizes["fsdp"] == sizes["model"] == 1
+    only_data_axis = sizes["fsdp"] == sizes["model"] == 1
+    return bool(backend.fused) and not options.scan_layers and only_data_axis and sizes["optimizer"] > 1
 
 
 class StagedOrder(GradientOrder):
