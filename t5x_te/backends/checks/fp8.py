@@ -64,7 +64,7 @@ class Fp8Subject:
         distances = jax.device_get(_distances(self.ours()(), self.fallback()()))
         for path, distance in jax.tree.leaves_with_path(distances):
             if not distance <= _TOLERANCE:
-                yield f"{jax.tree_util.keystr(path[1:], simple=True, separator=' ')} is {distance:.2g} off XLA's"
+                yield f"{jax.tree_util.keystr(path[1:], simple=True, separator=' ')} is {distance:.2g} off its fallback's"
 
     def ours(self) -> Callable[[], Any]:
         return self._program(self._backend)
