@@ -15,6 +15,8 @@ from t5x_te.backends.base import FP8_COLLECTION, Backend
 from t5x_te.backends.xla_fp8 import QUANTIZED, XlaFp8Backend
 from t5x_te.model import fp8_operands, layout
 from t5x_te.model.architecture import Architecture
+from t5x_te.model.gradient_slots import with_norm_slots
+from t5x_te.model.layer_order import is_paced
 from t5x_te.model.lora import Lora, WithAdapters, arrange_factors, factor_specs
 from t5x_te.model.network import T5
 from t5x_te.model.options import ModelOptions
@@ -76,6 +78,8 @@ class Model:
         if not options.scan_layers:
             cast_once = "dense" in self.backend.fused
             fp8 = fp8_operands.unstack_with_one_memory_scale(fp8) if cast_once else layout.unstack_layers(fp8)
+        if self.backend.fused and not options.scan_layers:
+            weights = with_norm_slots(weights)
         variables = {"params": weights, FP8_COLLECTION: fp8}
         backend: Any = WithAdapters(self.backend) if self.lora else self.backend
         with self.tracing():
@@ -101,6 +105,8 @@ class Model:
         """
         arch = self.architecture
         options = self.options
+        if microbatches == 1 and is_paced(jax.sharding.get_abstract_mesh(), options, self.backend):
+            return self._gathered(layout.cast_kernels(self.arrange(params), options.dtype), by_layer=True), {}
         # Transformer Engine's modules quantise for themselves, and under current scaling no scale is known ahead.
         takes_operands = isinstance(self.backend, XlaFp8Backend) and self.has_fp8_state
         if not takes_operands or _optimizer_shards() == microbatches == 1:
@@ -113,13 +119,16 @@ class Model:
         unread = flatten(layout.constrain_arranged(arch, options, arranged))
         return unflatten(gathered | {path: unread[path] for path in values}), unflatten(operands)
 
-    def _gathered(self, arranged: Tree) -> Tree:
+    def _gathered(self, arranged: Tree, by_layer: bool = False) -> Tree:
+        """If `by_layer`, most kernels are left for `layer_order` to gather."""
         arch = self.architecture
         options = self.options
         if _optimizer_shards() == 1:
             return layout.constrain_arranged(arch, options, arranged)
         # The embedding is only ever read in `dtype`, so it is gathered in that too.
         arranged = self.as_stored(_with_embedding_in(options.dtype, arranged))
+        if by_layer:
+            return _with_embedding_in("float32", layout.gather_first_layer(arch, options, arranged))
         return _with_embedding_in("float32", layout.gather_first_layers_first(arch, options, arranged))
 
     def as_stored(self, arranged: Tree) -> Tree:
@@ -127,9 +136,11 @@ class Model:
         return layout.constrain_arranged(self.architecture, self.options, arranged, stored=True)
 
     def for_inference(self, has_fp8_scales: bool) -> "Model":
-        """`for_evaluation`, with unrolled layers as decoding needs, and no dropout or remat."""
+        """`for_evaluation`, with unrolled layers as decoding needs, and no dropout, remat or sequence parallelism."""
         options = dataclasses.replace(self.options, dropout_rate=0.0, scan_layers=False, remat_policy="none")
-        return dataclasses.replace(self.for_evaluation(has_fp8_scales), options=options)
+        model = self.for_evaluation(has_fp8_scales)
+        backend = dataclasses.replace(model.backend, sequence_parallel=False)
+        return dataclasses.replace(model, options=options, backend=backend)
 
     def for_evaluation(self, has_fp8_scales: bool) -> "Model":
         """The model without our FP8 kernels. If training left no FP8 scales, it uses current scaling."""
