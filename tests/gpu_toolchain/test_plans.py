@@ -141,10 +141,11 @@ def assert_one_pass_over_each_share(plan):
     # Our GEMMs write the operands of the hidden units and of the gates' gradient, and write and read the gates.
     hidden_units = hidden * (inputs + targets)
     numbers -= 3 * hidden_units
+    numbers -= 6 * joined * (inputs + targets)  # Attention writes those of its output and of its inputs' gradients.
     kernels, layers = plan.estimate.kinds["fused kernels"], MODEST.num_encoder_layers
     # Each norm's backward pass reads three tensors and writes one, and some sums for its gain.
     norms, normed = (5, width * (2 * inputs + 3 * targets)) if split == 1 else (0, 0)
-    assert kernels.launches == (3 * len(products) - 4 + norms) * layers * plan.microbatches
+    assert kernels.launches == (3 * len(products) - 4 - 7 + norms) * layers * plan.microbatches
     assert kernels.bytes == pytest.approx(layers * (4 * numbers + 8 * normed), rel=0.04)
     gemms = plan.estimate.kinds["fused FP8 GEMMs"]
     operands = 2 * width * (inputs + targets) + plan.microbatches * 2 * 3 * width * hidden
@@ -190,7 +191,7 @@ def test_no_kernel_spills_registers(oldest):
 import jax
 import numpy as np
 from t5x_te.backends.checks.attention import both_passes, example
-from t5x_te.backends.t5_attention import T5Attention
+from t5x_te.backends.t5_attention import Fp8Kernels, T5Attention, kernel_arguments
 from t5x_te.backends.workload import Matmuls, Workload
 from t5x_te.kernels import norm_gradient
 from t5x_te.kernels.checks import GemmCase, QuantizeCase
@@ -211,11 +212,19 @@ for case in cases:
 there = lambda tree: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where), tree)
 for width in (768, 4096):
     norm_gradient.norm_gradient.lower(*there(jax.eval_shape(lambda: norm_gradient.example(4096, width)))).compile()
+def in_fp8(given):
+    (layer,), mask, one = given.layers, given.mask, jax.numpy.ones(1)
+    bias = given.bias and T5Attention().format_bias(given.bias, mask.keys.shape[1], mask.causal, 1.0)
+    config, inputs = kernel_arguments(layer, bias, mask)
+    kernels = Fp8Kernels(False, config, ("float8_e4m3fn", "float8_e5m2"), tuple(x.shape[1] for x in layer.arrays), 8)
+    operand, *saved = kernels.forward(inputs, one)
+    return operand, kernels.backward(inputs, *saved, given.d_out, one, (one,) * len(layer.arrays))
 for head_dim, attention in [(64, "encoder self-attention"), (128, "decoder self-attention"), (128, "cross-attention")]:
     workload = Workload(2, head_dim, "bfloat16", (512, 256), True, True, Matmuls(1, (), 0, 0, 0, (), 0.1))
     problem = workload.attentions()[attention]
     given = example(workload, problem, *(np.ones((1, n), np.int32) for n in (problem.queries, problem.keys)))
     both_passes.lower(T5Attention(), "bfloat16", True, there(given)).compile()
+    jax.jit(in_fp8).lower(there(given)).compile()
 print(jax.__version__)
 """
     environment = os.environ | {"MOSAIC_GPU_DUMP_PTXAS": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
@@ -224,7 +233,7 @@ print(jax.__version__)
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert ("0.11.2" if oldest else jax.__version__) in done.stdout.splitlines()
-    assert re.findall(r"(\d+) bytes spill stores", done.stdout + done.stderr) == ["0"] * (8 + 6 + 2 + 6)
+    assert re.findall(r"(\d+) bytes spill stores", done.stdout + done.stderr) == ["0"] * (8 + 6 + 2 + 12)
     assert "serialized" not in done.stdout + done.stderr  # ptxas would wait for each tensor-core instruction in turn.
 
 

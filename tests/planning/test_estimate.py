@@ -158,7 +158,7 @@ def test_attentions_backward_pass_and_its_scratch():
 
 
 @pytest.mark.parametrize("name", ["forward", "backward", "forward_causal", "backward_causal"])
-def test_our_attention_fetches_its_operands_from_l2_at_every_tile(name):
+def test_our_attention_fetches_its_operands_from_l2_at_every_step(name):
     """Against a walk over the tiles of 32 sequences of 512 tokens, with 16 heads of 64."""
     causal = name.endswith("causal")
     near = (-2, -1, 0) if causal else (-2, -1, 0, 1, 2)
@@ -169,7 +169,10 @@ def test_our_attention_fetches_its_operands_from_l2_at_every_tile(name):
         f'metadata={{op_name="jit(step)/t5_attention_{name}/mpmd_map"}}',
     )
     visited = [(query, key) for query in range(8) for key in range(8) if key <= query or not causal]
-    walk = sum(2 + (key - query in near) for query, key in visited)
+    sharing = 2 if name.startswith("forward") else 1  # blocks of queries
+    keys_fetched = {(query // sharing, key) for query, key in visited}
+    bias_fetched = {(query // sharing, key - query) for query, key in visited if key - query in near}
+    walk = 2 * len(keys_fetched) + len(bias_fetched)
     # In blocks of 64 x 64. The owner of a walk reads its own blocks once, and the first read of each is from HBM.
     fetched, operands = (8 + walk, 3 * 8) if name.startswith("forward") else (2 * (2 * 8 + walk), 4 * 8)
     cost = step.kinds["attention"]

@@ -42,7 +42,7 @@ class AttentionBlockSubject:
         for name, shape in self._workload.attentions().items():
             given = example(self._workload, shape, *checked_segment_ids(rng, shape))
             yield from (f"in {name}, {error}" for error in kernel_errors(self._block, given))
-        yield from module_errors(self.ours()(), self.fallback()(), "that of separate kernels")
+        yield from module_errors(self.ours()(), self.fallback()())
 
     def ours(self) -> Callable[[], Any]:
         return functools.partial(_both_passes, self._block, self._examples)

@@ -61,7 +61,7 @@ class Fp8Subject:
                 yield error
         if self._check.name.startswith("norm_") and norm_gradient.supports_width(self._matmuls.width):
             yield from self._norm_gradient_errors()
-        yield from module_errors(self.ours()(), self.fallback()(), "XLA's")
+        yield from module_errors(self.ours()(), self.fallback()())
 
     def ours(self) -> Callable[[], Any]:
         return self._program(self._backend)
@@ -109,11 +109,12 @@ def _settings(check: Fp8Check) -> BackendSettings:
     return BackendSettings(use_te=False, enable_fp8=True, fp8_format=check.fp8_format)
 
 
-def module_errors(actual: list[Any], expected: list[Any], whose: str) -> Iterator[str]:
-    """Each list has the named results of some calls. `whose` says what gave the expected ones."""
+def module_errors(actual: list[Any], expected: list[Any]) -> Iterator[str]:
+    """Each list has the named results of some calls."""
     for path, distance in jax.tree.leaves_with_path(jax.device_get(_distances(actual, expected))):
         if not distance <= _TOLERANCE:
-            yield f"{jax.tree_util.keystr(path[1:], simple=True, separator=' ')} is {distance:.2g} off {whose}"
+            name = jax.tree_util.keystr(path[1:], simple=True, separator=" ")
+            yield f"{name} is {distance:.2g} off its fallback's"
 
 
 @jax.jit
