@@ -39,6 +39,8 @@ OUR_FP8 = {"fp8_cast", "fp8_norm", "mlp_gemm_gelu_linear", "mlp_gemm_gelu_linear
 GEMMS_FALLBACK = {"fp8_gelu_linear", "fp8_gelu_linear_gradient"}
 OUR_FORWARD = {"t5_attention_forward", "t5_attention_forward_causal"}
 OUR_BACKWARD = {"t5_attention_backward", "t5_attention_backward_causal"}
+OUR_FP8_ATTENTION = {f"t5_attention_{way}_fp8{mask}" for way in ("forward", "backward") for mask in ("", "_causal")}
+ALL_OUR_ATTENTION = OUR_FORWARD | OUR_BACKWARD | OUR_FP8_ATTENTION
 
 
 def gin(settings):
@@ -81,8 +83,8 @@ class TestOurKernels:
     def test_fp8_training_then_a_resume_then_eval_and_infer(self, tmp_path):
         gpu = StandIn(tmp_path)
         train(gpu, ENABLE_FP8=True, EVAL_PERIOD=2)
-        assert ours(of_command(gpu, "launch")) == OUR_FP8 | OUR_FORWARD | OUR_BACKWARD
-        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | GEMMS_FALLBACK | OUR_FORWARD | OUR_BACKWARD
+        assert ours(of_command(gpu, "launch")) == OUR_FP8 | OUR_FP8_ATTENTION | OUR_FORWARD
+        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | GEMMS_FALLBACK | ALL_OUR_ATTENTION
         assert {gemm["fast_accumulation"] for gemm in of_command(gpu, "gemm") if gemm["fp8"]} == {True, False}
         assert not of_command(gpu, "cudnn_graph")
         assert not gpu.events("out_of_memory")
@@ -90,7 +92,7 @@ class TestOurKernels:
         forget(gpu)
         assert "Steps: 3 to 4" in train(gpu, ENABLE_FP8=True, EVAL_PERIOD=2, TRAIN_STEPS=4)
         assert not any(map(is_check, gpu.events()))
-        assert ours(gpu.launches()) == OUR_FP8 | OUR_FORWARD | OUR_BACKWARD
+        assert ours(gpu.launches()) == OUR_FP8 | OUR_FP8_ATTENTION | OUR_FORWARD
 
         settings = {"CHECKPOINT_PATH": gpu.folder / "run", "BATCH_SIZE": 4, "MAX_DECODE_LENGTH": 8}
         (tmp_path / "dates.csv").write_text("inputs,targets\n3 March 2021,2021-03-03\n")
@@ -199,6 +201,6 @@ class TestLibraries:
         passed = re.findall(r"^  ok +(.*?)  ", printed, re.MULTILINE)
         assert passed[:4] == ["attention in training", "FP8 norm_mlp", "FP8 norm_dense", "FP8 dense"]
         assert {"plain", "xla_fp8, delayed scaling", "te", "te_fp8, delayed scaling"} <= set(passed)
-        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | GEMMS_FALLBACK | OUR_FORWARD | OUR_BACKWARD
-        assert ours(of_command(gpu, "launch")) == OUR_FP8 | OUR_FORWARD | OUR_BACKWARD
+        assert ours(filter(is_check, gpu.launches())) == OUR_FP8 | GEMMS_FALLBACK | ALL_OUR_ATTENTION
+        assert ours(of_command(gpu, "launch")) == OUR_FP8 | ALL_OUR_ATTENTION
         assert not gpu.invalid()

@@ -23,6 +23,7 @@ USUAL_IMAGE = (
     *("tensorboard", "tokenizers", "tqdm", "xxhash"),
 )
 ATTENTION = {f"t5_attention_{way}{mask}" for way in ("forward", "backward") for mask in ("", "_causal")}
+FP8_ATTENTION = {name.replace("ward", "ward_fp8") for name in ATTENTION}
 FP8 = {"fp8_cast", "fp8_norm", "mlp_gemm_gelu_linear", "mlp_gemm_gelu_linear_gradient"}
 
 # The checks would take most of the time, and test_commands_on_gpu.py runs them.
@@ -82,7 +83,7 @@ def test_training_reaches_all_our_kernels_with_the_gathered_packages(tmp_path):
         "fp8: its loss was back at 1 after the resume, from 1 at the start.",
         "fp8: its loss went only from 1 to 1.",
     ]
-    assert our_kernels(gpu) == ATTENTION | FP8 | {"norm_gradient"}
+    assert our_kernels(gpu) == FP8_ATTENTION | FP8 | {"norm_gradient"}
     assert gpu.fp8_gemms()
     assert done.returncode == 1
     assert "training: failed; see training.log" in run_module("compare", "out", cwd=tmp_path)
