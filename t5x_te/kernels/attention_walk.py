@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from t5x_te.kernels.attention_inputs import BLOCK, AttentionConfig, near_blocks
+from t5x_te.kernels.tiles import tiling
 
 _F32 = jnp.float32
 _LAYOUT = plgpu.Layout.WGMMA  # of a matmul's result
@@ -121,6 +122,10 @@ class Head:
         def offset_of(other: jax.Array) -> jax.Array:
             return block - other if of_keys else other - block
 
+        def far_bias(offset: jax.Array) -> jax.Array:
+            column = jnp.where(offset < 0, 0, BLOCK)
+            return inputs.bias.diagonals[head, len(self.near), column] * (1 / self.config.query_scale)
+
         def range_of(block: jax.Array) -> tuple[jax.Array, jax.Array]:
             row = block + inputs.query_blocks if of_keys else block
             return inputs.ranges[sequence, row, 0], inputs.ranges[sequence, row, 1]
@@ -162,8 +167,8 @@ class Head:
                 offset = offset_of(other)
                 return lax.cond(
                     self.is_near(offset),
-                    lambda: plgpu.load(bias_buffer(other), layout=_LAYOUT).astype(_F32),
-                    lambda: full(lax.select(offset < 0, *far_bias) * (1 / self.config.query_scale), BLOCK),
+                    lambda: load_tile(bias_buffer(other)),
+                    lambda: full(far_bias(offset), BLOCK),
                 )
 
             def move_on(other: jax.Array) -> None:
@@ -197,8 +202,6 @@ class Head:
                 fetch_bias(first, own_arrived, is_needed=warpgroup == 1)
             fetch_if_any(first)
             segments = load_row_tile(own_ids.at[sequence, span(block)])
-            if bias_tiles is not None:
-                far_bias = [inputs.bias.diagonals[head, len(self.near), at] for at in (0, BLOCK)]
             plgpu.barrier_wait(own_arrived)
             if not is_paired:
                 return lax.fori_loop(first, end, visit, start)
@@ -234,8 +237,7 @@ def matmuls(*terms: tuple[jax.Array, Any, Ref]) -> tuple[jax.Array, ...]:
 
 def smem_tiles(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory, laid out so that a warp's accesses fall in different banks."""
-    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(64 * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    return plgpu.SMEM(shape, dtype, transforms=tiling(dtype))
 
 
 def span(block: jax.Array) -> Any:
@@ -252,6 +254,11 @@ def full(value: Any, width: int | None = None) -> jax.Array:
 def broadcast_rows(vector: jax.Array, width: int = BLOCK) -> jax.Array:
     """A tile whose row i is filled with `vector[i]`."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, (BLOCK, width), [0]), _LAYOUT)
+
+
+def load_tile(buffer: Ref) -> jax.Array:
+    """In float32."""
+    return plgpu.load(buffer, layout=_LAYOUT).astype(_F32)
 
 
 def load_row_vector(vector: Ref) -> jax.Array:

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from t5x_te.backends.base import MODULES
+from t5x_te.backends.base import ATTENTION_BLOCK, MODULES
 from t5x_te.backends.fused import log_unfused
 from t5x_te.backends.selection import _log_once, select_backend
 from t5x_te.backends.settings import BackendSettings
@@ -32,7 +32,8 @@ def test_an_a100_has_no_fp8(use_te):
 
 
 def test_fused_kernels_are_chosen_where_they_can_serve(caplog):
-    assert gpu_trainer(gpu_mesh("h100"), tuned=True, enable_fp8=True).objective.model.backend.fused == MODULES
+    backend = gpu_trainer(gpu_mesh("h100"), tuned=True, enable_fp8=True).objective.model.backend
+    assert backend.fused == (*MODULES, ATTENTION_BLOCK)
     assert (
         gpu_trainer(gpu_mesh("h100"), tuned=True, enable_fp8=True, fused_kernels=False).objective.model.backend.fused
         == ()

@@ -80,9 +80,10 @@ def test_packed_and_empty_rows_with_dropout_and_logits_as_large_as_100():
         (workload_of((250, 8), bias_limit=20), ENCODER, [(1, 1.0)]),  # Tiles on both sides are beyond the limit.
         (workload_of((8, 190), bias_limit=40, query_scale=0.125), DECODER, [(1, 1.0)]),
         (workload_of((72, 8), heads=2, head_dim=128, fused_projections=False), ENCODER, [(2, 0.9)]),
+        (workload_of((8, 256), bias_limit=70, dropout=0.1), DECODER, [(3, 0.7)]),  # The last block is empty.
         (workload_of((130, 70), heads=2, dropout=0.3), CROSS, [(4, 0.9), (0, 0.0)]),
     ],
-    ids=["far", "far and causal", "heads of 128", "cross"],
+    ids=["far", "far and causal", "heads of 128", "causal, in two warpgroups", "cross"],
 )
 def test_each_form(workload, attention, rows):
     assert_within_a_percent(workload, attention, rows)

@@ -3,22 +3,23 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from t5x_te.backends.base import FP8_COLLECTION, Backend, with_residual
+from t5x_te.backends.base import FP8_COLLECTION, MLP_GEMM, Backend, with_residual
 from t5x_te.backends.checks.verdicts import Fp8Check
 from t5x_te.backends.fused_fp8 import FusedFp8Backend
 from t5x_te.backends.settings import BackendSettings
 from t5x_te.backends.workload import Matmuls
 from t5x_te.backends.xla_fp8 import FORWARD_DTYPE, gradient_dtype
 from t5x_te.kernels import interpreter, norm_gradient
-from t5x_te.kernels.checks import QuantizeCase, noise
-from t5x_te.kernels.operands import ElementwiseOp, reference_operand
+from t5x_te.kernels.checks import GemmCase, QuantizeCase, noise
+from t5x_te.kernels.mlp_gemm import mlp_gemm
+from t5x_te.kernels.operands import ElementwiseOp, reference_gemm, reference_operand
 from t5x_te.kernels.quantize import quantize
 
 # Of the relative L2 distance from XLA's path. Rounding to FP8 at other points gives under 0.1, a lost term over 0.3.
@@ -28,6 +29,10 @@ _EPSILON = 1e-6
 # A kernel that is timed alone is launched until it has moved this much, within a limit.
 _BYTES_TIMED = 1e9
 _MOST_LAUNCHES = 16
+
+Case = QuantizeCase | GemmCase
+_KERNELS = {QuantizeCase: quantize, GemmCase: mlp_gemm}
+_REFERENCES = {QuantizeCase: reference_operand, GemmCase: reference_gemm}
 
 
 class ModuleCall(NamedTuple):
@@ -45,59 +50,71 @@ class Fp8Subject:
         self._check = check
         self._interpreted = interpreted
         self._matmuls = within_memory(check.matmuls)
-        self._backend = FusedFp8Backend(_settings(check), emulated=interpreted)
-        self._kernel_options: dict[str, Any] = {"blocks": interpreter.BLOCKS, "interpret": True} if interpreted else {}
+        self._module = "norm_mlp" if check.name == MLP_GEMM else check.name
+        self._backend = FusedFp8Backend(_settings(check), emulated=interpreted, fused=(self._module, check.name))
 
     def errors(self) -> Iterator[str]:
         for case in kernel_cases(self._check):
             sources, unit = case.example()
-            result = quantize(case.op, case.dtype, sources, unit, **self._kernel_options)
+            result = self._kernel(_KERNELS[type(case)], case.op, case.dtype)(sources, unit)
             if error := case.error(sources, unit, result):
                 yield error
-        if self._check.name != "dense" and norm_gradient.supports_width(self._matmuls.width):
+        if self._check.name.startswith("norm_") and norm_gradient.supports_width(self._matmuls.width):
             yield from self._norm_gradient_errors()
-        distances = jax.device_get(_distances(self.ours()(), self.fallback()()))
-        for path, distance in jax.tree.leaves_with_path(distances):
-            if not distance <= _TOLERANCE:
-                yield f"{jax.tree_util.keystr(path[1:], simple=True, separator=' ')} is {distance:.2g} off XLA's"
+        yield from module_errors(self.ours()(), self.fallback()())
 
     def ours(self) -> Callable[[], Any]:
         return self._program(self._backend)
 
     def fallback(self) -> Callable[[], Any]:
+        if self._check.name == MLP_GEMM:
+            return self._program(dataclasses.replace(self._backend, fused=(self._module,)))
         return self._program(self._backend.without_fused_kernels())
 
     def kernels_alone(self) -> dict[str, tuple[int, list[Callable[[], Any]]]]:
         if not self._check.time_kernels:
             return {}
-        implementations = functools.partial(quantize, **self._kernel_options), _reference_operand
         programs = {}
         for case in kernel_cases(self._check):
-            launches = 1 if self._interpreted else min(math.ceil(_BYTES_TIMED / least_bytes(case)), _MOST_LAUNCHES)
+            launches = 1 if self._interpreted else min(math.ceil(_BYTES_TIMED / case.least_bytes), _MOST_LAUNCHES)
             operands = [case.example()] * launches
-            programs[case.name] = launches, [_many_launches(each, case, operands) for each in implementations]
+            ours = self._kernel(_KERNELS[type(case)], case.op, case.dtype)
+            plain = jax.jit(functools.partial(_REFERENCES[type(case)], case.op, case.dtype))
+            programs[case.name] = launches, [_many_launches(each, operands) for each in (ours, plain)]
         return programs
+
+    def _kernel(self, kernel: Any, *settings: Any) -> Callable[..., Any]:
+        if not self._interpreted:
+            return functools.partial(kernel, *settings)
+        if kernel is mlp_gemm:  # Only the interpreter's own process has enough threads for it.
+            return interpreter.interpreted(kernel, *settings, blocks=interpreter.BLOCKS)
+        return functools.partial(kernel, *settings, blocks=interpreter.BLOCKS, interpret=True)
 
     def _norm_gradient_errors(self) -> Iterator[str]:
         """Token by token, as FP8's rounding would hide a wrong one in the module's check."""
         for length in set(self._matmuls.lengths):
             operands = norm_gradient.example(self._matmuls.sequences * length, self._matmuls.width)
-            if error := norm_gradient.error(operands, norm_gradient.norm_gradient(*operands, **self._kernel_options)):
+            if error := norm_gradient.error(operands, self._kernel(norm_gradient.norm_gradient)(*operands)):
                 yield error
 
     def _program(self, backend: Backend) -> Callable[[], Any]:
-        return functools.partial(_both_passes, self._check.name, backend, self._matmuls, self._examples)
+        return functools.partial(_both_passes, self._module, backend, self._matmuls, self._examples)
 
     @functools.cached_property
     def _examples(self) -> list[dict[str, Any]]:
-        return _examples(self._check.name, self._backend.without_fused_kernels(), self._matmuls)
-
-
-_reference_operand = jax.jit(reference_operand, static_argnums=(0, 1))
+        return _examples(self._module, self._backend.without_fused_kernels(), self._matmuls)
 
 
 def _settings(check: Fp8Check) -> BackendSettings:
     return BackendSettings(use_te=False, enable_fp8=True, fp8_format=check.fp8_format)
+
+
+def module_errors(actual: list[Any], expected: list[Any]) -> Iterator[str]:
+    """Each list has the named results of some calls."""
+    for path, distance in jax.tree.leaves_with_path(jax.device_get(_distances(actual, expected))):
+        if not distance <= _TOLERANCE:
+            name = jax.tree_util.keystr(path[1:], simple=True, separator=" ")
+            yield f"{name} is {distance:.2g} off its fallback's"
 
 
 @jax.jit
@@ -119,19 +136,12 @@ def within_memory(matmuls: Matmuls) -> Matmuls:
     return dataclasses.replace(matmuls, sequences=min(matmuls.sequences, most_sequences))
 
 
-def least_bytes(case: QuantizeCase) -> int:
-    """What a kernel must move: its bfloat16 sources once, and its FP8 result both ways round."""
-    tokens, parts, width = case.shape
-    results = case.op.num_outputs if case.op.activations else parts
-    return tokens * width * 2 * (parts + case.op.gradient + results)
-
-
-def _many_launches(implementation: Callable[..., Any], case: QuantizeCase, operands: list[Any]) -> Callable[[], Any]:
+def _many_launches(implementation: Callable[..., Any], operands: list[Any]) -> Callable[[], Any]:
     """One program for all, as a call from Python takes longer than most of these kernels do.
 
     Each launch has arguments of its own, so XLA cannot merge them.
     """
-    program = jax.jit(lambda operands: [implementation(case.op, case.dtype, *each) for each in operands])
+    program = jax.jit(lambda operands: [implementation(*each) for each in operands])
     return functools.partial(program.lower(operands).compile(), operands)
 
 
@@ -149,8 +159,24 @@ def _calls(module: str, matmuls: Matmuls) -> list[ModuleCall]:
     return [*attention_outputs, ModuleCall(inputs, width, (2, joined))]
 
 
-def kernel_cases(check: Fp8Check) -> list[QuantizeCase]:
-    """Each distinct launch of the module's two passes."""
+def kernel_cases(check: Fp8Check) -> Sequence[Case]:
+    """Each distinct launch of the check's own kernel, in the module's two passes."""
+    return _gemm_cases(check) if check.name == MLP_GEMM else _quantize_cases(check)
+
+
+def _gemm_cases(check: Fp8Check) -> list[GemmCase]:
+    matmuls = within_memory(check.matmuls)
+    dropout_masks = matmuls.sequences if matmuls.dropout_rate else 0
+    forward = ElementwiseOp(matmuls.activations), FORWARD_DTYPE
+    backward = ElementwiseOp(matmuls.activations, gradient=True), gradient_dtype(_settings(check))
+    return [
+        GemmCase(op, dtype, matmuls.sequences * length, matmuls.width, matmuls.hidden, dropout_masks)
+        for length in dict.fromkeys(matmuls.lengths)
+        for op, dtype in (forward, backward)
+    ]
+
+
+def _quantize_cases(check: Fp8Check) -> list[QuantizeCase]:
     matmuls = within_memory(check.matmuls)
     cast = ElementwiseOp()
     backward_dtype = gradient_dtype(_settings(check))
@@ -190,9 +216,8 @@ def _layer(module: str, backend: Backend, matmuls: Matmuls, call: ModuleCall) ->
     return backend.dense(call.features, axes), ()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _examples(module: str, backend: Backend, matmuls: Matmuls) -> list[dict[str, Any]]:
-    """One for each call. Every tensor has entries of about 1, which the scales lift well into FP8's range."""
+def example_variables(shapes: dict[str, Any]) -> dict[str, Any]:
+    """Weights that keep every tensor's entries at about 1, and scales that lift those well into FP8's range."""
 
     def weight(seed: int, like: Any) -> jax.Array:
         values = noise(seed, like.shape)
@@ -200,18 +225,30 @@ def _examples(module: str, backend: Backend, matmuls: Matmuls) -> list[dict[str,
             return 1 + values / 4
         return (values * len(like) ** -0.5).astype(jnp.bfloat16)
 
+    def scale(path: Any, _: Any) -> jax.Array:
+        return jnp.full((1, 1), 16.0 if path[-1].key.startswith("kernel") else 4.0)
+
+    weights, structure = jax.tree.flatten(shapes["params"])
+    return {
+        "params": jax.tree.unflatten(structure, [weight(seed, like) for seed, like in enumerate(weights, 3)]),
+        "fp8": jax.tree.map_with_path(scale, shapes[FP8_COLLECTION]),
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _examples(module: str, backend: Backend, matmuls: Matmuls) -> list[dict[str, Any]]:
+    """One for each call."""
+
     def example(call: ModuleCall) -> dict[str, Any]:
         layer, arguments = _layer(module, backend, matmuls, call)
         key = jax.random.key(0)
         x = noise(0, (matmuls.sequences, call.length, call.inward)).astype(jnp.bfloat16)
         y, variables = jax.eval_shape(lambda: layer.init_with_output({"params": key, "dropout": key}, x, *arguments))
-        scales = {name: 16.0 if name.startswith("kernel") else 4.0 for name in variables[FP8_COLLECTION]}
         return {
             "x": x,
             "dy": noise(1, y.shape).astype(y.dtype),
             "d_residual": noise(2, x.shape).astype(x.dtype),
-            "params": {name: weight(seed, like) for seed, (name, like) in enumerate(variables["params"].items(), 3)},
-            "fp8": {name: jnp.full((1, 1), scale) for name, scale in scales.items()},
+            **example_variables(variables),
         }
 
     return list(map(example, _calls(module, matmuls)))
