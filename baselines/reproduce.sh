@@ -172,7 +172,7 @@ reproduce() {
     student_*) student "${1#student_}" ;;
     dpo)
       derived dpo preferences --gin.TRAIN_STEPS=40 --gin.BATCH_SIZE=6 --gin.INPUT_LENGTH=256 --gin.TARGET_LENGTH=24 \
-        --gin.EVAL_PERIOD=40 "--gin.EVAL_SPLIT=validation[:400]" --gin.train_script.train.infer_eval_dataset_cfg=None ;;
+        --gin.EVAL_PERIOD=40 "--gin.EVAL_SPLIT=validation[:400]" ;;
     ranking)
       derived ranking candidates --gin.TRAIN_STEPS=20 --gin.BATCH_SIZE=6 --gin.INPUT_LENGTH=704 --gin.TARGET_LENGTH=8 \
         --gin.EVAL_PERIOD=20 --gin.EVAL_STEPS=0 --gin.EVALUATOR_NUM_EXAMPLES=80 ;;

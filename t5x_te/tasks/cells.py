@@ -12,7 +12,7 @@ from t5x_te.data.records import BadRecord, as_text, damaged, is_blank
 _LARGEST = float(np.finfo(np.float32).max)
 _TRUTHS = {"true": "1", "false": "0"}
 _DECIMAL_COMMA = re.compile(r"[+-]?(0?,\d+|\d+,(?!\d{3}$)\d+)(e[+-]?\d+)?")  # 1,000 could be a thousand.
-_LIKE_LIST = re.compile(r"""\s*\[\s*(["'].*|\{\s*["'].*)?\]\s*""", re.DOTALL)
+_LIKE_LIST = re.compile(r"""\s*\[\s*(["'\u2018\u201c\u201e].*|\{\s*["'].*)?\]\s*""", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # NumPy, and so pandas, writes no comma between entries. Python would take adjacent texts for one.
 _BEFORE_AN_ENTRY = re.compile(rf"""({_QUOTED}|\}})(\s+(?=['"{{]))?""", re.DOTALL)
@@ -54,5 +54,5 @@ def as_list(value: Any, field: str) -> list[Any]:
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         entries = None
     if not isinstance(entries, list) or Ellipsis in entries:
-        raise BadRecord(f"{field} begins as a list, but is not a whole one", 'Write it as JSON, as in ["a", "b"]')
+        raise BadRecord(f"{field} begins as a list, but is not a valid one", 'Write it as JSON, as in ["a", "b"]')
     return entries

@@ -135,7 +135,7 @@ class PairTask(FileTask):
         for item, ids in zip(items, encoded, strict=True):
             record = as_json(item.record)
             columns = record.pop(OTHER_COLUMNS, {})
-            pairs = ids.pairs() if isinstance(ids, Compound) else [ids]
+            pairs = ids.pairs() if isinstance(ids, Compound) else [(ids[0], ids[1])]
             text = item.targets.texts[0] if isinstance(ids, Compound) else item.targets
             example = Example(*pairs[0], item.inputs, text, record, columns=columns, vocabulary=vocabulary)
             if isinstance(ids, Compound) and self.fields.has_several_targets:

@@ -128,9 +128,8 @@ class SeqioTask(Task):
         examples = []
         for item, pair in zip(items, encoded, strict=True):
             kept = {key: to_python(value) for key, value in item.record.items() if key not in ("inputs", "targets")}
-            examples.append(
-                Example(*pair, text(item.record, "inputs") or "", text(item.record, "targets"), kept, item.record)
-            )
+            texts = text(item.record, "inputs") or "", text(item.record, "targets")
+            examples.append(Example(pair[0], pair[1], *texts, kept, item.record))
         return examples
 
     def postprocess(self, prediction_text: str, example: Example) -> Any:

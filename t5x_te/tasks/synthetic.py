@@ -79,7 +79,7 @@ class Synthetic(Task):
         self, items: Sequence[Item], vocabulary: Vocabulary, lengths: Lengths | None, rng: np.random.Generator
     ) -> list[Encoded]:
         inputs, targets = ((lengths or _USUAL_LENGTHS)[feature] for feature in ("inputs", "targets"))
-        pairs = []
+        pairs: list[Encoded] = []
         for item in items:
             tokens = np.random.default_rng(item.inputs).integers(3, vocabulary.size, inputs + targets, np.int32)
             tokens[inputs - 1] = tokens[-1] = vocabulary.eos_id

@@ -216,7 +216,7 @@ class TextToText(PairTask):
             remedies = dict.fromkeys([*self.input_fields(), *self.fields.targets], remedy)
             usual = dataclasses.replace(usual, remedies={**usual.remedies, **remedies})
         if self.fields.are_candidates:
-            more = {} if "negatives" in chosen else dict(ranking.NUMBERED_NEGATIVES)
+            more: dict[str, Names] = {} if "negatives" in chosen else dict(ranking.NUMBERED_NEGATIVES)
             if targets_optional:
                 more[ranking.DOCUMENT] = self.column_names(ranking.DOCUMENT, ranking.USUAL_NAMES[ranking.DOCUMENT])
             return dataclasses.replace(usual, optional={**usual.optional, **more})

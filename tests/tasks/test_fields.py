@@ -215,6 +215,7 @@ def test_a_preprocessor_makes_the_fields_of_its_loss(tmp_path):
         (PREFERENCE, {}, {"lengths": {"inputs": 8, "targets": 1}}, "TARGET_LENGTH is 1, which cannot hold"),
         (RANKING, {"negatives": ["p"]}, {}, "line 2: there is no negative"),
         (RANKING, {"negatives": "['a' 'b' ... 'z']"}, {}, "line 2: negatives begins as a list"),
+        (RANKING, {"negatives": "[\u201ca\u201d, \u201cb\u201d]"}, {}, "line 2: negatives begins as a list"),
         (RANKING, {}, {"template": "{document} for {query}"}, "as its last column"),
         (Fields(scalars=("reward",)), {}, {}, "no column 'reward'"),
     ],
