@@ -1,15 +1,16 @@
 """T5's attention as two Mosaic GPU kernels for Hopper, one for each pass.
 
-A block of threads owns 64 queries, or in the backward pass 64 queries or 64 keys, of one head of one sequence. It walks
-the blocks of the other side that it may share a segment with, and fetches each one's operands while it works on the one
-before. Nothing is added up between blocks, so there are no atomics and every run gives the same bits.
+A warpgroup owns 64 queries, or in the backward pass 64 queries or 64 keys, of one head of one sequence. It walks the
+blocks of the other side that it may share a segment with, and fetches each one's operands while it works on the one
+before. Nothing is added up between blocks, so there are no atomics and every run gives the same bits. Each kernel
+writes its results in bfloat16, or as the FP8 operands of the matmuls that take them.
 
 Shapes: B sequences, Q queries, K keys, H heads, D head size. `attention_inputs` says what goes in and comes out.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +24,13 @@ from t5x_te.kernels.attention_inputs import (
     AttentionConfig,
     AttentionInputs,
     AttentionOutputs,
+    Fp8AttentionOutputs,
+    forward_warpgroups,
     remainder_of,
 )
+from t5x_te.kernels.attention_stores import Store, Stores, operand_type, quantized, store
 from t5x_te.kernels.attention_walk import (
+    WARPGROUP_AXIS,
     Head,
     Ref,
     broadcast_rows,
@@ -36,6 +41,7 @@ from t5x_te.kernels.attention_walk import (
     matmuls,
     span,
 )
+from t5x_te.kernels.operands import Fp8Operand
 
 _F32 = jnp.float32
 _SLAB = 8  # rows of a tile that are read together when its diagonals are added up
@@ -43,20 +49,49 @@ _Q, _K, _V = range(3)
 _INITIAL_MAX = -1e30  # Minus infinity would give NaN where a whole tile is masked.
 
 
+# Each returns the stores of one block's tile. The second first takes which of the queries, keys and values it is of.
+_OutputStores = Callable[[jax.Array, jax.Array], Stores]
+_GradientStores = Callable[[int, jax.Array, jax.Array], Stores]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
 def forward(
     config: AttentionConfig, for_gradients: bool, inputs: AttentionInputs, interpret: bool = False
 ) -> AttentionOutputs:
-    sequences, heads, blocks = _grid(config, inputs)
-    queries = inputs.arrays[0]
-    out: Any = jax.ShapeDtypeStruct((sequences, queries.shape[1], heads * config.head_dim), queries.dtype)
-    log_totals: Any = jax.ShapeDtypeStruct((sequences, heads, blocks * BLOCK), _F32)
+    def kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> None:
+        def stores(block: jax.Array, tile: jax.Array) -> Stores:
+            rounded = Store(head.tile(out, block), tile)
+            if remainder is None:
+                return [rounded]
+            return [rounded, Store(head.tile(remainder, block), remainder_of(tile))]
+
+        _forward_kernel(head, log_totals, stores)
+
+    out, log_totals = _forward_types(config, inputs)
     results = AttentionOutputs(out)
     if for_gradients:
         results = AttentionOutputs(out, log_totals, out.update(dtype=REMAINDER_DTYPE))
-    return AttentionOutputs(
-        *_launch(_forward_kernel, config, (sequences, heads, blocks), tuple(results), interpret, inputs)
-    )
+    grid = _forward_grid(inputs)
+    return AttentionOutputs(*_launch(kernel, "forward", config, grid, tuple(results), interpret, inputs))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
+def forward_fp8(
+    config: AttentionConfig, dtype: str, inputs: AttentionInputs, scale_inv: jax.Array, interpret: bool = False
+) -> Fp8AttentionOutputs:
+    """`forward`, with the operand in the arrays of `operand_type`. `scale_inv` [1] is the FP8 scale's reciprocal."""
+
+    def kernel(head: Head, scale_inv: Ref, operand: Any, log_totals: Ref, scaled: Ref) -> None:
+        def stores(block: jax.Array, tile: jax.Array) -> Stores:
+            precise = Store(head.tile(scaled, block), tile, scale=1 / scale_inv[0])
+            return [precise, *quantized(head, operand, scale_inv, block, 0, tile)]
+
+        _forward_kernel(head, log_totals, stores)
+
+    out, log_totals = _forward_types(config, inputs)
+    results = _operand_type(config, inputs, out, dtype), log_totals, out.update(dtype=jnp.float16)
+    grid = _forward_grid(inputs)
+    return Fp8AttentionOutputs(*_launch(kernel, "forward_fp8", config, grid, results, interpret, inputs, scale_inv))
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames="interpret")
@@ -70,51 +105,121 @@ def backward(
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
     """The gradients of `inputs.arrays`, and of the bias's diagonals as [B, H, query blocks, *their shape].
 
-    `log_totals` and `means` come from the forward pass's `AttentionOutputs`.
+    `log_totals` come from the forward pass, and `means` are the `weighted_means`.
     """
-    sequences, heads, blocks = _grid(config, inputs)
-    d_arrays = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs.arrays)
-    d_bias = None
-    if inputs.bias is not None:
-        d_bias = jax.ShapeDtypeStruct((sequences, heads, blocks, *inputs.bias.diagonals.shape[1:]), _F32)
-    grid = sequences, heads, inputs.ranges.shape[1]
-    return _launch(_backward_kernel, config, grid, (d_arrays, d_bias), interpret, inputs, log_totals, means, d_out)
+
+    def kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_arrays: Sequence[Ref], d_bias: Ref) -> None:
+        def stores(which: int, block: jax.Array, tile: jax.Array) -> Stores:
+            index, part = head.place(which)
+            return [Store(head.tile(d_arrays[index], block, part), tile)]
+
+        _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
+
+    results = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
+    grid = _backward_grid(inputs)
+    return _launch(kernel, "backward", config, grid, results, interpret, inputs, log_totals, means, d_out)
 
 
-def _grid(config: AttentionConfig, inputs: AttentionInputs) -> tuple[int, int, int]:
-    heads = sum(x.shape[2] for x in inputs.arrays) // 3 // config.head_dim
-    return len(inputs.query_ids), heads, inputs.query_ids.shape[1] // BLOCK
+@functools.partial(jax.jit, static_argnums=(0, 1), static_argnames="interpret")
+def backward_fp8(
+    config: AttentionConfig,
+    dtype: str,
+    inputs: AttentionInputs,
+    log_totals: jax.Array,
+    means: jax.Array,
+    d_out: jax.Array,
+    scale_invs: tuple[jax.Array, ...],
+    interpret: bool = False,
+) -> tuple[tuple[Fp8Operand, ...], jax.Array | None]:
+    """`backward`, with each array's gradient as an operand in the arrays of `operand_type`, at a scale of its own."""
+
+    def kernel(
+        head: Head, log_totals: Ref, means: Ref, d_out: Ref, scale_invs: Any, operands: Any, d_bias: Ref
+    ) -> None:
+        def stores(which: int, block: jax.Array, tile: jax.Array) -> Stores:
+            index, part = head.place(which)
+            return quantized(head, operands[index], scale_invs[index], block, part, tile)
+
+        _backward_kernel(head, log_totals, means, d_out, d_bias, stores)
+
+    results = tuple(_operand_type(config, inputs, x, dtype) for x in inputs.arrays), _d_bias_type(config, inputs)
+    grid = _backward_grid(inputs)
+    operands = inputs, log_totals, means, d_out, scale_invs
+    return _launch(kernel, "backward_fp8", config, grid, results, interpret, *operands)
+
+
+class _Grid(NamedTuple):
+    """The blocks of threads for one head of one sequence, and the warpgroups in each."""
+
+    walks: int
+    warpgroups: int = 1
+
+
+def _forward_grid(inputs: AttentionInputs) -> _Grid:
+    warpgroups = forward_warpgroups(inputs.query_blocks, inputs.bias is not None)
+    return _Grid(inputs.query_blocks // warpgroups, warpgroups)
+
+
+def _backward_grid(inputs: AttentionInputs) -> _Grid:
+    return _Grid(walks=inputs.ranges.shape[1])
+
+
+def _forward_types(config: AttentionConfig, inputs: AttentionInputs) -> tuple[Any, Any]:
+    """Those of the output and of `log_totals`."""
+    queries = inputs.arrays[0]
+    sequences, length, _ = queries.shape
+    heads = inputs.heads(config)
+    return (
+        jax.ShapeDtypeStruct((sequences, length, heads * config.head_dim), queries.dtype),
+        jax.ShapeDtypeStruct((sequences, heads, inputs.query_blocks * BLOCK), _F32),
+    )
+
+
+def _operand_type(config: AttentionConfig, inputs: AttentionInputs, like: Any, dtype: str) -> Fp8Operand:
+    sequences, length, columns = like.shape
+    heads = inputs.heads(config)
+    return operand_type(sequences, length, columns // heads // config.head_dim, heads, config.head_dim, dtype)
+
+
+def _d_bias_type(config: AttentionConfig, inputs: AttentionInputs) -> Any:
+    if inputs.bias is None:
+        return None
+    walks = len(inputs.query_ids), inputs.heads(config), inputs.query_blocks
+    return jax.ShapeDtypeStruct((*walks, *inputs.bias.diagonals.shape[1:]), _F32)
 
 
 def _launch(
     kernel: Callable[..., None],
+    name: str,
     config: AttentionConfig,
-    grid: tuple[int, ...],
+    grid: _Grid,
     results: Any,
     interpret: bool,
+    inputs: AttentionInputs,
     *operands: Any,
 ) -> Any:
-    name = "t5_attention" + kernel.__name__.removesuffix("_kernel")
-    if config.causal:
-        name += "_causal"
+    threads: dict[str, Any] = {}
+    if grid.warpgroups > 1:
+        threads = {"num_threads": grid.warpgroups, "thread_name": WARPGROUP_AXIS}
     # The blocks of one head are neighbours in the grid, so they find its keys and values in the cache.
     return plgpu.kernel(
-        lambda inputs, *refs: kernel(Head(config, inputs), *refs),
+        lambda inputs, *refs: kernel(Head(config, inputs, grid.warpgroups), *refs),
         out_type=results,
-        grid=grid,
-        grid_names=("sequence", "head", "block"),
-        kernel_name=name,
+        grid=(len(inputs.query_ids), inputs.heads(config), grid.walks),
+        grid_names=("sequence", "head", "walk"),
+        kernel_name=f"t5_attention_{name}_causal" if config.causal else f"t5_attention_{name}",
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    )(*operands)
+        **threads,
+    )(inputs, *operands)
 
 
-def _forward_kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> None:
+def _forward_kernel(head: Head, log_totals: Ref, stores: _OutputStores) -> None:
     """Flash attention for one block of queries. The carry is the softmax's running sum, its maximum and the output."""
     config = head.config
-    block = lax.axis_index("block")
+    block = head.warpgroups * lax.axis_index("walk") + head.warpgroup
     width = config.head_dim
 
     def step(_: Any, bias: jax.Array, q: Ref, k: Ref, v: Ref, keep_mask: Ref, carry: Any) -> Any:
@@ -129,16 +234,7 @@ def _forward_kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> No
         (result,) = matmuls((result * broadcast_rows(decay, width), weights.astype(v.dtype), v))
         return total, new_max, result
 
-    def finish(carry: Any) -> list[tuple[Ref, jax.Array]]:
-        total, row_max, result = carry
-        total = jnp.where(total == 0, 1.0, total)  # A query that sees no key gives zeros.
-        result *= broadcast_rows(1 / (total * config.keep_rate), width)
-        if log_totals is None:
-            return [(head.tile(out, block), result)]
-        head.of(log_totals)[span(block)] = row_max + jnp.log2(total)
-        return [(head.tile(out, block), result), (head.tile(remainder, block), remainder_of(result))]
-
-    head.walk(
+    total, row_max, result = head.walk(
         block,
         of_keys=False,
         start=(full(0), full(_INITIAL_MAX), full(0, width)),
@@ -146,19 +242,22 @@ def _forward_kernel(head: Head, out: Ref, log_totals: Ref, remainder: Ref) -> No
         others=[head.part(_K), head.part(_V)],
         vectors=[head.keep_mask],
         step=step,
-        finish=finish,
-        spare=[] if remainder is None else [remainder.dtype],
     )
+    total = jnp.where(total == 0, 1.0, total)  # A query that sees no key gives zeros.
+    if log_totals is not None:
+        head.of(log_totals)[span(block)] = row_max + jnp.log2(total)
+    store(head, stores(block, result * broadcast_rows(1 / (total * config.keep_rate), width)))
 
 
-def _backward_kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_arrays: Ref, d_bias: Ref) -> None:
+def _backward_kernel(head: Head, log_totals: Ref, means: Ref, d_out: Ref, d_bias: Ref, stores: _GradientStores) -> None:
     """The gradients of one block: the grid has the query blocks, then the key blocks. Both recompute the weights."""
-    block = lax.axis_index("block")
+    walk = lax.axis_index("walk")
+    query_blocks = head.inputs.query_blocks
     shared = head.of(log_totals), head.of(means), functools.partial(head.tile, d_out)
     lax.cond(
-        block < head.query_blocks,
-        lambda: _query_gradient(head, block, *shared, d_arrays, d_bias),
-        lambda: _key_gradients(head, block - head.query_blocks, *shared, d_arrays),
+        walk < query_blocks,
+        lambda: _query_gradient(head, walk, *shared, d_bias, stores),
+        lambda: _key_gradients(head, walk - query_blocks, *shared, stores),
     )
 
 
@@ -175,7 +274,7 @@ def _logit_gradients(
 
 
 def _query_gradient(
-    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_arrays: Ref, d_bias: Ref
+    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_bias: Ref, stores: _GradientStores
 ) -> None:
     """Stores the gradient of one block of queries, and its part of the bias's gradient."""
     config = head.config
@@ -195,15 +294,9 @@ def _query_gradient(
             (d_q,) = matmuls((d_q, d_logits.astype(k.dtype), k))
             return d_q, far_sums
 
-        def finish(carry: Any) -> list[tuple[Ref, jax.Array]]:
-            d_q, far_sums = carry
-            if sums is not None:
-                sums.store_far(far_sums)
-            return [(head.part(_Q, d_arrays)(block), d_q * (config.query_scale / config.keep_rate))]
-
         d_q = full(0, config.head_dim)
         far_sums = None if sums is None else (full(0), full(0))
-        head.walk(
+        d_q, far_sums = head.walk(
             block,
             of_keys=False,
             start=(d_q, far_sums),
@@ -211,8 +304,10 @@ def _query_gradient(
             others=[head.part(_K), head.part(_V)],
             vectors=[head.keep_mask],
             step=step,
-            finish=finish,
         )
+        if sums is not None:
+            sums.store_far(far_sums)
+        store(head, stores(_Q, block, d_q * (config.query_scale / config.keep_rate)))
 
     if d_bias is None:
         run()
@@ -220,7 +315,9 @@ def _query_gradient(
         pl.run_scoped(run, *_DiagonalSums.buffers(head.dtype))
 
 
-def _key_gradients(head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, d_arrays: Ref) -> None:
+def _key_gradients(
+    head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_out: Any, stores: _GradientStores
+) -> None:
     """Stores the gradients of one block of keys and values. Here a tile is [keys, queries]."""
     config = head.config
     keep_mask = None if head.keep_mask is None else load_row_vector(head.keep_mask.at[span(block)])
@@ -234,14 +331,7 @@ def _key_gradients(head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_
         )
         return matmuls((d_k, d_logits.astype(q.dtype), q), (d_v, weights.astype(q.dtype), d_out))
 
-    def finish(carry: Any) -> list[tuple[Ref, jax.Array]]:
-        d_k, d_v = carry
-        d_k = d_k * (config.query_scale / config.keep_rate)
-        if keep_mask is not None:
-            d_v = d_v * broadcast_rows(keep_mask * (1 / config.keep_rate), config.head_dim)
-        return [(head.part(_K, d_arrays)(block), d_k), (head.part(_V, d_arrays)(block), d_v)]
-
-    head.walk(
+    d_k, d_v = head.walk(
         block,
         of_keys=True,
         start=(full(0, config.head_dim), full(0, config.head_dim)),
@@ -249,8 +339,11 @@ def _key_gradients(head: Head, block: jax.Array, log_totals: Ref, means: Ref, d_
         others=[head.part(_Q), d_out],
         vectors=[log_totals, means],
         step=step,
-        finish=finish,
     )
+    d_k = d_k * (config.query_scale / config.keep_rate)
+    if keep_mask is not None:
+        d_v = d_v * broadcast_rows(keep_mask * (1 / config.keep_rate), config.head_dim)
+    store(head, stores(_K, block, d_k) + stores(_V, block, d_v))
 
 
 class _DiagonalSums:
