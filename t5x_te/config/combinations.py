@@ -112,6 +112,9 @@ def _of_the_loss(config: Config, run: TrainRun) -> Iterator[Inert]:
     for argument, reader in readers.items():
         if name != reader:
             yield Inert(_LOSS, argument, f"it is for LOSS={reader!r}")
+    if not run.loss.is_never_negative:
+        reason = "this loss may be negative. If it cannot be, give its class `is_never_negative = True`"
+        yield Inert(_TRAIN, "loss_spike_factor", reason, (None,))
     if name not in ("cross_entropy", "distillation"):
         for argument in ("z_loss", "label_smoothing", "loss_normalizing_factor"):
             yield Inert(_MODEL, argument, "it is for cross-entropy, which is no part of this LOSS", (0,))

@@ -152,6 +152,21 @@ class _Summing(Toy):
         return engine
 
 
+@dataclasses.dataclass(frozen=True)
+class Bounded(Anchored):
+    is_never_negative = True
+
+
+@pytest.mark.parametrize(("loss", "spikes"), [(Anchored(), 0), (Bounded(), 1)])
+def test_a_rise_is_a_spike_only_in_a_loss_that_is_never_negative(settings, loss, spikes):
+    run = settings()
+    plan = plan_training(dataclasses.replace(run, loss=loss, train_data=run.train_data.for_loss(loss.fields)))
+    detector = plan.spike_detector(plan.start)
+    for step, value in enumerate([0.1, 0.2, 30], 1):
+        detector.observe(step, value)
+    assert len(detector.spikes) == spikes
+
+
 def test_a_resume_with_another_teacher_reference_or_loss_stops(settings, files, tmp_path):
     distil = {"LOSS": "distillation", "TEACHER_CHECKPOINT_PATH": files / "teacher"}
     for name, macros in (("plain", {}), ("distilled", distil), ("dpo", {"LOSS": "dpo"})):

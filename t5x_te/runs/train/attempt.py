@@ -188,8 +188,7 @@ class Attempt:
             self._spikes.observe(step, math.nan)
             return
         if totals["weight"]:
-            # A user's own loss may be negative, and the threshold is a multiple of the usual loss.
-            self._spikes.observe(step, max(totals["summed_loss"] / totals["weight"], 0), totals["weight"])
+            self._spikes.observe(step, totals["summed_loss"] / totals["weight"], totals["weight"])
         self._reporter.on_step(step, totals)
         self._announce_spike()
         self._checkpointer.on_finite_loss(step, self._spikes.protected_steps())

@@ -156,7 +156,7 @@ class TrainPlan:
         least_alarming = 0 if run.train_data.shuffle else math.log(self.vocabulary.size)
         return SpikeDetector(
             run.on_loss_spike,
-            run.loss_spike_factor,
+            run.loss_spike_factor if run.loss.is_never_negative else None,
             settings_digest(usual_loss_depends_on),
             usual_step=start.step + 1,
             last_step=self.last_step,

@@ -26,12 +26,14 @@ class Loss(abc.ABC):
       metrics: The names in its `Sums.metrics`. Each is logged as a weighted mean over the terms.
       compares_with: The frozen model whose outputs it needs, which TEACHER_CHECKPOINT_PATH or
         REFERENCE_CHECKPOINT_PATH names.
+      is_never_negative: Only then does a multiple of the usual loss tell a spike from a hard batch.
     """
 
     fields: ClassVar[Fields] = PAIR
     per_token: ClassVar[bool] = False
     metrics: ClassVar[tuple[str, ...]] = ()
     compares_with: ClassVar[Literal["teacher", "reference"] | None] = None
+    is_never_negative: ClassVar[bool] = False
 
     @abc.abstractmethod
     def sums(self, batch: LossBatch, model: Outputs, reference: Outputs | None) -> Sums:

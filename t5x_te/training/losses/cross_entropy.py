@@ -26,6 +26,7 @@ class CrossEntropy(Loss):
 
     per_token = True
     metrics = ("z_loss", "accuracy")
+    is_never_negative = True
 
     def __post_init__(self) -> None:
         require_number("Z_LOSS", self.z_loss)

@@ -30,6 +30,7 @@ class Distillation(Loss):
     per_token = True
     metrics = ("cross_entropy", "kl", "accuracy")
     compares_with = "teacher"
+    is_never_negative = True
 
     def __post_init__(self) -> None:
         require_number("DISTILLATION_WEIGHT", self.weight)

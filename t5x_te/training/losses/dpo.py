@@ -23,6 +23,7 @@ class Dpo(Loss):
     fields = PREFERENCE
     metrics = ("margin", "accuracy")
     compares_with = "reference"
+    is_never_negative = True
 
     def __post_init__(self) -> None:
         require_number("DPO_BETA", self.beta, minimum=1e-30)

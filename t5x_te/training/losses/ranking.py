@@ -22,6 +22,7 @@ class Ranking(Loss):
 
     fields = RANKING
     metrics = ("accuracy",)
+    is_never_negative = True
 
     def sums(self, batch: LossBatch, model: Outputs, reference: Outputs | None) -> Sums:
         # Every positive has "true" as its target, and every negative "false".
