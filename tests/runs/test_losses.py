@@ -14,17 +14,22 @@ from t5x_te.checkpoints.conversion import convert
 from t5x_te.checkpoints.layers import with_layers
 from t5x_te.checkpoints.opening import open_checkpoint, peek_architecture
 from t5x_te.checkpoints.writer import CheckpointWriter
+from t5x_te.data.fields import PREFERENCE
 from t5x_te.data.vocabulary import ByteVocabulary
 from t5x_te.errors import UserError
 from t5x_te.model.parameters import count_parameters, flatten
 from t5x_te.runs.train import remat
 from t5x_te.runs.train.engine import Engine
+from t5x_te.runs.train.held_out import held_out_digest
 from t5x_te.runs.train.loop import train
 from t5x_te.runs.train.plan import plan_training
+from t5x_te.tasks import TextToText
+from t5x_te.tasks.dataset import Dataset
 from t5x_te.training.losses import Fields, Loss, Sums
 from tests.support.backends import tiny_params
 from tests.support.checkpoints import save_weights
 from tests.support.configs import gin_flags, load
+from tests.support.data import write_jsonl
 from tests.support.runs import assert_identical, rows_of, stored
 from tests.support.tiny import TINY
 from tests.support.toy import Toy
@@ -186,6 +191,26 @@ def test_a_resume_with_another_teacher_reference_or_loss_stops(settings, files, 
     assert not plan_training(settings("plain", Z_LOSS=0.1)).changes
     again = load("train", f"--gin_file={tmp_path}/dpo/config.gin")
     assert train(again, _Summing().engine) == "finished"
+
+
+@pytest.mark.parametrize(
+    ("use", "fields", "column"),
+    [
+        ("held_out_data", Anchored.fields, "reward"),
+        ("held_out_data", PREFERENCE, "rejected"),
+        ("metrics_data", PREFERENCE, "rejected"),
+    ],
+)
+def test_held_out_data_is_known_by_all_that_the_loss_reads(settings, tmp_path, use, fields, column):
+    run = dataclasses.replace(settings(), held_out_data=None, metrics_data=None)
+
+    def digest(name, value):
+        row = {"inputs": "q", "targets": "a", "chosen": "a", column: value}
+        task = TextToText(write_jsonl(tmp_path / f"{name}.jsonl", [row]))
+        data = Dataset(task, lengths={"inputs": 8, "targets": 8}).for_loss(fields)
+        return held_out_digest(dataclasses.replace(run, **{use: data}), ByteVocabulary())
+
+    assert digest("first", 1) == digest("copy", 1) != digest("edited", 2)
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(settings, files, tmp_path):

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
 
+from t5x_te.data.fields import Fields, scalar_feature
 from t5x_te.data.names import NoHeldOutSplit
 from t5x_te.data.packing import Batch
 from t5x_te.data.vocabulary import Vocabulary
@@ -73,27 +74,30 @@ def held_out_digest(run: TrainRun, vocabulary: Vocabulary) -> str:
     if is_main() and run.held_out_data:
         for part in run.held_out_data.subtasks():
             batches = part.held_out_batches(vocabulary, run.eval_steps)
-            pairs = (pair for batch in batches for pair in _examples_in(batch, vocabulary))
+            pairs = (pair for batch in batches for pair in _examples_in(batch, vocabulary, part.fields))
             digests.append(settings_digest(sorted(map(settings_digest, pairs))))  # Packing changes their order.
     if is_main() and run.metrics_data:
         for part in run.metrics_data.subtasks():
-            if part.only_task.needs_predictions:
+            if part.only_task.needs_predictions or part.fields.has_several_targets:
                 digests.append(ExamplesDigest(part.examples(vocabulary, run.eval_num_examples)).value)
     return broadcast_json(settings_digest(digests))
 
 
-def _examples_in(batch: Batch, vocabulary: Vocabulary) -> Iterator[list[list[int]]]:
-    """The ids of each segment of targets, after those of its inputs."""
+def _examples_in(batch: Batch, vocabulary: Vocabulary, fields: Fields) -> Iterator[list[list[float]]]:
+    """For each segment of targets: the ids of its inputs, its own, and any scalars."""
     inputs = batch["encoder_input_tokens"]
     targets = batch["decoder_target_tokens"]
     input_segments = batch.get("encoder_segment_ids", inputs != vocabulary.pad_id)
     target_segments = batch.get("decoder_segment_ids", targets != vocabulary.pad_id)
-    attended = batch.get("decoder_memory_segment_ids", target_segments)
+    scalars = [batch[scalar_feature(name)] for name in fields.scalars]
     for sequence, segments in enumerate(target_segments):
         for segment in range(1, int(segments.max()) + 1):
             is_own = segments == segment
-            is_attended = input_segments[sequence] == attended[sequence][is_own][0]
-            yield [inputs[sequence][is_attended].tolist(), targets[sequence][is_own].tolist()]
+            attended = segment
+            if fields.has_several_targets:
+                attended = batch["decoder_memory_segment_ids"][sequence][is_own][0]
+            own_inputs = inputs[sequence][input_segments[sequence] == attended]
+            yield [own_inputs.tolist(), *(values[sequence][is_own].tolist() for values in (targets, *scalars))]
 
 
 def _evaluated_tasks(run: TrainRun) -> set[str]:
