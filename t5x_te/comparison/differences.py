@@ -38,6 +38,8 @@ def speed_differences(run: RunFolder, row: PublishedRow | None) -> list[str]:
         reasons.append(f"other lengths ({_lengths_text(lengths)}, not {_lengths_text(published)})")
     if run.trains_a_part:
         reasons.append("frozen weights")
+    if run.other_loss:
+        reasons.append(f"other loss ({run.other_loss})")
     return reasons + (["emulated"] if run.emulated else [])
 
 
@@ -65,6 +67,8 @@ def score_differences(run: RunFolder, row: PublishedRow | None, benchmark: str, 
     reasons = _other_architecture(run)
     if not reasons and "flan" in (run.origin or "").lower():
         reasons.append("other model (Flan)")
+    if loss := next((ancestor.other_loss for ancestor in run.lineage if ancestor.other_loss), None):
+        reasons.append(f"other loss ({loss})")
     if data := [*_other_pretraining(run), *_other_examples(run, benchmark, count)]:
         reasons.append(f"other data ({', '.join(data)})")
     if row:

@@ -4,10 +4,11 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from t5x_te.comparison.run_folder import LOSS, RunFolder, curve
+from t5x_te.comparison.run_folder import RunFolder, curve, loss_curve
 
 _RECIPE = ("architecture", "task", "data", "split", "batch_size", "lengths", "pack", "last_step", "dtype")
-_SCORES = ("accuracy", "em", "f1")
+_SCORES = ("accuracy", "em", "f1", "likelihood_accuracy", "mrr", "ndcg")
+_LOSS_DIGESTS = ("loss", "teacher", "reference")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +27,12 @@ class Fp8Effect:
     def gap_text(self) -> str:
         gap = self.value - self.reference_value
         if self.measure.endswith("loss") and self.reference_value:
-            return f"{gap / self.reference_value:+.2%}"
+            return f"{gap / abs(self.reference_value):+.2%}"
         return f"{gap:+.2f} points"
 
 
 def group_by_recipe(runs: Sequence[RunFolder]) -> list[list[RunFolder]]:
-    """Runs of one model, starting point, data and length go together, those without FP8 first.
+    """Runs of one model, starting point, loss, data and length go together, those without FP8 first.
 
     The optimizer's settings are not in the record, so runs that differ only in those are grouped too.
     """
@@ -42,6 +43,7 @@ def group_by_recipe(runs: Sequence[RunFolder]) -> list[list[RunFolder]]:
             [[ancestor.record.get(name) for name in _RECIPE] for ancestor in run.lineage],
         ]
         recipe += [ancestor.trains_a_part and ancestor.record["trained_parameters"] for ancestor in run.lineage]
+        recipe += [ancestor.section("fingerprint").get(part) for ancestor in run.lineage for part in _LOSS_DIGESTS]
         groups.setdefault(json.dumps(recipe, sort_keys=True), []).append(run)
     return [sorted(group, key=_used_fp8) for group in groups.values()]
 
@@ -72,6 +74,6 @@ def _effects(run: RunFolder, reference: RunFolder) -> list[Fp8Effect]:
 
 
 def _curves(run: RunFolder) -> dict[str, dict[int, float]]:
-    losses = {f"{task} held-out loss": curve(rows, LOSS) for task, rows in run.held_out.items()}
+    losses = {f"{task} held-out loss": loss_curve(rows) for task, rows in run.held_out.items()}
     scores = {f"{task} {name}": curve(rows, name) for task, rows in run.task_metrics.items() for name in _SCORES}
     return losses | scores

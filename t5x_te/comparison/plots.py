@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from t5x_te.comparison.run_folder import LOSS, RunFolder, curve, metric_curves
+from t5x_te.comparison.run_folder import RunFolder, curve, loss_curve, metric_curves
 from t5x_te.errors import UserError
 from t5x_te.reporting.files import writing
 
@@ -22,9 +22,10 @@ def plot_curves(runs: Sequence[RunFolder]) -> "Figure | None":
     """A figure of any runs: the training loss, the learning rate, and each task's held-out loss and metrics."""
     panels: dict[str, dict[int, dict[int, float]]] = {}
     for index, run in enumerate(runs):
-        curves = {"Training loss per token": curve(run.train, LOSS)}
+        loss = f"loss ({run.other_loss})" if run.other_loss else "loss per token"
+        curves = {f"Training {loss}": loss_curve(run.train)}
         curves["Learning rate"] = curve(run.train, "learning_rate/current")
-        curves |= {f"{task}: held-out loss per token": curve(rows, LOSS) for task, rows in run.held_out.items()}
+        curves |= {f"{task}: held-out {loss}": loss_curve(rows) for task, rows in run.held_out.items()}
         for task, rows in run.task_metrics.items():
             curves |= {f"{task}: {name}": values for name, values in metric_curves(rows).items()}
         for title in filter(curves.get, curves):

@@ -8,7 +8,7 @@ from typing import Any
 from t5x_te.comparison.differences import model_name
 from t5x_te.comparison.fp8_effect import fp8_effects
 from t5x_te.comparison.results import MEASURES, THROUGHPUT, Result, compare_run
-from t5x_te.comparison.run_folder import LOSS, RunFolder, curve, metric_curves
+from t5x_te.comparison.run_folder import RunFolder, loss_curve, metric_curves
 from t5x_te.reporting.tables import aligned
 
 _WIDTH = 110
@@ -89,7 +89,7 @@ def _task_text(task: str, scores: Sequence[dict[str, Any]]) -> str:
 def _run_text(run: RunFolder) -> str:
     lines = _wrapped(f"{run.name}: {_description(run)}", indent=0)
     for task, rows in run.held_out.items():
-        if losses := curve(rows, LOSS):
+        if losses := loss_curve(rows):
             ends = (f"{losses[step]:.4f} at step {step}" for step in sorted({min(losses), max(losses)}))
             lines.append(f"  Held-out loss on {task}: {', '.join(ends)}")
     results = compare_run(run)
@@ -111,6 +111,8 @@ def _description(run: RunFolder) -> str:
         f"{run.record.get('dtype')}, {run.backend_label}",
         f"{run.device_count} x {run.device_kind}",
     ]
+    if run.other_loss:
+        parts.insert(1, f"{run.other_loss} loss")
     if (status := run.record.get("status", "finished")) != "finished":
         parts.append(status.replace("running", "not finished").replace("_", " "))
     return "; ".join(parts)

@@ -53,6 +53,12 @@ class RunFolder:
         return self.record.get("trained_parameters") not in (None, self.record.get("parameters"))
 
     @property
+    def other_loss(self) -> str | None:
+        """The class of the run's loss, unless that is cross-entropy."""
+        name = self.record.get("loss")
+        return None if name == "CrossEntropy" else name
+
+    @property
     def emulated(self) -> bool:
         return bool(self.section("backend").get("emulated"))
 
@@ -99,16 +105,16 @@ def history(run: RunFolder) -> list[Row]:
 
     With several tasks, the task's name and a slash come before the last two.
     """
-    curves = {"loss": _mean_loss(run.train), "learning_rate": curve(run.train, "learning_rate/current")}
+    curves = {"loss": loss_curve(run.train), "learning_rate": curve(run.train, "learning_rate/current")}
     tasks = list({**run.held_out, **run.task_metrics})
     for task in tasks:
-        own = {"loss": _mean_loss(run.held_out.get(task, []))} | metric_curves(run.task_metrics.get(task, []))
+        own = {"loss": loss_curve(run.held_out.get(task, []))} | metric_curves(run.task_metrics.get(task, []))
         curves |= {f"{task}/" * (len(tasks) > 1) + f"eval_{name}": values for name, values in own.items()}
     steps = sorted({step for values in curves.values() for step in values})
     return [{"step": step} | {name: by[step] for name, by in curves.items() if step in by} for step in steps]
 
 
-def _mean_loss(rows: list[Row]) -> dict[int, float]:
+def loss_curve(rows: list[Row]) -> dict[int, float]:
     """Per token or, for a loss that has no such metric, per example."""
     return curve(rows, LOSS) or curve(rows, "loss")
 

@@ -31,3 +31,9 @@ def test_any_runs_curves_share_their_panels(runs, tmp_path):
         [sys.executable, "-m", "t5x_te.compare", tmp_path, "--plot", tmp_path / "new/curves.svg"], check=True
     )
     assert "<svg" in (tmp_path / "new" / "curves.svg").read_text()
+
+
+def test_another_loss_has_panels_of_its_own(runs, tmp_path):
+    write_pretraining(tmp_path / "distilled", "plain", 1.0, loss="Distillation")
+    lines = {axes.get_title(): len(axes.lines) for axes in plot_curves(load_runs(tmp_path)).axes}
+    assert (lines["Training loss per token"], lines["Training loss (Distillation)"]) == (2, 1)

@@ -5,9 +5,10 @@ import sys
 import pytest
 
 from t5x_te.comparison.fp8_effect import fp8_effects
+from t5x_te.comparison.report import report_text
 from t5x_te.comparison.run_folder import load_runs
 from t5x_te.errors import UserError
-from tests.support.run_folders import write_folder, write_pretraining, write_published_recipe
+from tests.support.run_folders import backend, write_folder, write_pretraining, write_published_recipe
 
 
 def compare(*arguments):
@@ -75,3 +76,23 @@ def test_fp8_is_set_only_beside_the_same_recipe(tmp_path):
     write_pretraining(tmp_path / "d_alone", "te_fp8", 2.0, batch_size=16)
     effects = fp8_effects(load_runs(tmp_path))
     assert [(effect.run, effect.reference, effect.gap_text) for effect in effects] == [("a_fp8", "c_same", "+5.00%")]
+
+
+def test_runs_on_another_loss_show_it_and_are_set_only_beside_their_like(tmp_path):
+    def write(name, backend_name, value, digest):
+        files = {"training_eval/text-metrics.jsonl": [{"step": 3, "loss": value}]}
+        facts = {"last_step": 3, "loss": "Dpo", "fingerprint": {"loss": digest}}
+        write_folder(tmp_path / name, files, backend=backend(backend_name), **facts)
+
+    write("a_other_beta", "plain", 0.1, "x")
+    write("b_plain", "plain", 0.5, "y")
+    write("c_fp8", "xla_fp8", 0.55, "y")
+    runs = load_runs(tmp_path)
+    [effect] = fp8_effects(runs)
+    assert (effect.reference, effect.gap_text) == ("b_plain", "+10.00%")
+    assert "Held-out loss on text: 0.5500 at step 3" in report_text(runs)
+
+
+def test_a_distilled_model_is_not_judged_by_the_published_figures(tmp_path):
+    scored = write_published_recipe(tmp_path, finetuning={"loss": "Distillation"})
+    assert "not comparable: other loss (Distillation)" in report_text(load_runs(scored))
