@@ -114,6 +114,25 @@ def test_dpo_under_lora_starts_at_its_reference_and_resumes_exactly(settings, tm
     assert_identical(flatten(state.reference["factors"]), flatten(state.params))
 
 
+@pytest.mark.slow
+def test_weighted_ranking_resumes_exactly_and_evaluates_in_batches_that_are_mostly_empty(settings, tmp_path):
+    (tmp_path / "data").mkdir()
+    for split, count in (("train", 30), ("validation", 1)):
+        rows = [
+            {"query": f"{split[0]}{n}", "positive": f"p{n}", "negatives": list("abc"[: 1 + n % 3]), "w": n % 4}
+            for n in range(count)
+        ]
+        write_jsonl(tmp_path / "data" / f"{split}.jsonl", rows)
+    macros = {"LOSS": "ranking", "DATA_PATH": tmp_path / "data", "WEIGHT_COLUMN": "w", "INPUT_LENGTH": 160}
+    assert train(settings(**macros, EVAL_PERIOD=4)) == "finished"
+    held_out = rows_of(tmp_path / "run" / "training_eval" / "text_to_text-metrics.jsonl")[-1]
+    scored = rows_of(tmp_path / "run" / "inference_eval" / "text_to_text-metrics.jsonl")[-1]
+    is_first = held_out["loss"] < math.log(2)  # of two candidates
+    assert 0 < held_out["loss"] < math.inf
+    assert (held_out["accuracy"], scored["mrr"]) == ((1, 100) if is_first else (0, 50))
+    assert_resumes_exactly(settings, tmp_path, **macros)
+
+
 @dataclasses.dataclass(frozen=True)
 class Anchored(Loss):
     """Negative throughout, with a scalar and a reference."""
