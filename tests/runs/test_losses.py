@@ -14,17 +14,22 @@ from t5x_te.checkpoints.conversion import convert
 from t5x_te.checkpoints.layers import with_layers
 from t5x_te.checkpoints.opening import open_checkpoint, peek_architecture
 from t5x_te.checkpoints.writer import CheckpointWriter
+from t5x_te.data.fields import PREFERENCE
 from t5x_te.data.vocabulary import ByteVocabulary
 from t5x_te.errors import UserError
 from t5x_te.model.parameters import count_parameters, flatten
 from t5x_te.runs.train import remat
 from t5x_te.runs.train.engine import Engine
+from t5x_te.runs.train.held_out import held_out_digest
 from t5x_te.runs.train.loop import train
 from t5x_te.runs.train.plan import plan_training
+from t5x_te.tasks import TextToText
+from t5x_te.tasks.dataset import Dataset
 from t5x_te.training.losses import Fields, Loss, Sums
 from tests.support.backends import tiny_params
 from tests.support.checkpoints import save_weights
 from tests.support.configs import gin_flags, load
+from tests.support.data import write_jsonl
 from tests.support.runs import assert_identical, rows_of, stored
 from tests.support.tiny import TINY
 from tests.support.toy import Toy
@@ -109,6 +114,25 @@ def test_dpo_under_lora_starts_at_its_reference_and_resumes_exactly(settings, tm
     assert_identical(flatten(state.reference["factors"]), flatten(state.params))
 
 
+@pytest.mark.slow
+def test_weighted_ranking_resumes_exactly_and_evaluates_in_batches_that_are_mostly_empty(settings, tmp_path):
+    (tmp_path / "data").mkdir()
+    for split, count in (("train", 30), ("validation", 1)):
+        rows = [
+            {"query": f"{split[0]}{n}", "positive": f"p{n}", "negatives": list("abc"[: 1 + n % 3]), "w": n % 4}
+            for n in range(count)
+        ]
+        write_jsonl(tmp_path / "data" / f"{split}.jsonl", rows)
+    macros = {"LOSS": "ranking", "DATA_PATH": tmp_path / "data", "WEIGHT_COLUMN": "w", "INPUT_LENGTH": 160}
+    assert train(settings(**macros, EVAL_PERIOD=4)) == "finished"
+    held_out = rows_of(tmp_path / "run" / "training_eval" / "text_to_text-metrics.jsonl")[-1]
+    scored = rows_of(tmp_path / "run" / "inference_eval" / "text_to_text-metrics.jsonl")[-1]
+    is_first = held_out["loss"] < math.log(2)  # of two candidates
+    assert 0 < held_out["loss"] < math.inf
+    assert (held_out["accuracy"], scored["mrr"]) == ((1, 100) if is_first else (0, 50))
+    assert_resumes_exactly(settings, tmp_path, **macros)
+
+
 @dataclasses.dataclass(frozen=True)
 class Anchored(Loss):
     """Negative throughout, with a scalar and a reference."""
@@ -152,6 +176,21 @@ class _Summing(Toy):
         return engine
 
 
+@dataclasses.dataclass(frozen=True)
+class Bounded(Anchored):
+    is_never_negative = True
+
+
+@pytest.mark.parametrize(("loss", "spikes"), [(Anchored(), 0), (Bounded(), 1)])
+def test_a_rise_is_a_spike_only_in_a_loss_that_is_never_negative(settings, loss, spikes):
+    run = settings()
+    plan = plan_training(dataclasses.replace(run, loss=loss, train_data=run.train_data.for_loss(loss.fields)))
+    detector = plan.spike_detector(plan.start)
+    for step, value in enumerate([0.1, 0.2, 30], 1):
+        detector.observe(step, value)
+    assert len(detector.spikes) == spikes
+
+
 def test_a_resume_with_another_teacher_reference_or_loss_stops(settings, files, tmp_path):
     distil = {"LOSS": "distillation", "TEACHER_CHECKPOINT_PATH": files / "teacher"}
     for name, macros in (("plain", {}), ("distilled", distil), ("dpo", {"LOSS": "dpo"})):
@@ -171,6 +210,26 @@ def test_a_resume_with_another_teacher_reference_or_loss_stops(settings, files, 
     assert not plan_training(settings("plain", Z_LOSS=0.1)).changes
     again = load("train", f"--gin_file={tmp_path}/dpo/config.gin")
     assert train(again, _Summing().engine) == "finished"
+
+
+@pytest.mark.parametrize(
+    ("use", "fields", "column"),
+    [
+        ("held_out_data", Anchored.fields, "reward"),
+        ("held_out_data", PREFERENCE, "rejected"),
+        ("metrics_data", PREFERENCE, "rejected"),
+    ],
+)
+def test_held_out_data_is_known_by_all_that_the_loss_reads(settings, tmp_path, use, fields, column):
+    run = dataclasses.replace(settings(), held_out_data=None, metrics_data=None)
+
+    def digest(name, value):
+        row = {"inputs": "q", "targets": "a", "chosen": "a", column: value}
+        task = TextToText(write_jsonl(tmp_path / f"{name}.jsonl", [row]))
+        data = Dataset(task, lengths={"inputs": 8, "targets": 8}).for_loss(fields)
+        return held_out_digest(dataclasses.replace(run, **{use: data}), ByteVocabulary())
+
+    assert digest("first", 1) == digest("copy", 1) != digest("edited", 2)
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(settings, files, tmp_path):
