@@ -19,7 +19,7 @@ from t5x_te.model.parameters import Tree, flatten, parameter_specs, unflatten
 logger = logging.getLogger(__name__)
 
 # When a weight is multiplied by f its gradient is divided by f. The power of f that each kind of tensor takes:
-_POWERS = {"params": 1, "ema": 1, "mu": -1, "trace": -1, "nu": -2, "v": -2, "v_row": -2, "v_col": -2}
+_POWERS = {"params": 1, "ema": 1, "mu": -1, "trace": -1, "momentum": -1, "nu": -2, "v": -2, "v_row": -2, "v_col": -2}
 
 _MOST_SPARE_ROWS = 256  # Embeddings are rounded up to a multiple of 128, and may have room for sentinels.
 _FEWEST_PUBLIC_STEPS = 900_000  # Google's T5X checkpoints are of about step 1,000,000 or later.

@@ -84,8 +84,10 @@ def test_folded_moments_are_those_of_the_folded_weights_gradient(tmp_path):
     state = {f"params/{path}": value for path, value in weights().items()}
     before = gradient(state[f"params/{QUERY}"], scaled=False)
     with CheckpointWriter(tmp_path, SMALL, None) as writer:
-        writer.save(1, state | {f"optimizer/mu/{QUERY}": before, f"optimizer/nu/{QUERY}": before**2})
+        slots = {"mu": before, "momentum": before, "nu": before**2}
+        writer.save(1, state | {f"optimizer/{slot}/{QUERY}": value for slot, value in slots.items()})
     stored = for_architecture(open_checkpoint(tmp_path), SCALED).stored
     after = gradient(stored[f"params/{QUERY}"].read(), scaled=True)
     np.testing.assert_allclose(stored[f"optimizer/mu/{QUERY}"].read(), after, rtol=1e-5)
+    np.testing.assert_allclose(stored[f"optimizer/momentum/{QUERY}"].read(), after, rtol=1e-5)
     np.testing.assert_allclose(stored[f"optimizer/nu/{QUERY}"].read(), after**2, rtol=1e-5)
