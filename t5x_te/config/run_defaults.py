@@ -7,10 +7,12 @@ from typing import Any
 import gin
 
 from t5x_te.checkpoints.upgrade import kept_defaults
-from t5x_te.config.statements import Config, Key
+from t5x_te.config.statements import Config, Key, Reference
 from t5x_te.errors import require_number
 
 _FINETUNING_RATE = 3e-4
+_MUON_PRETRAINING_RATE = 1e-2
+_MUON_FINETUNING_RATE = 1e-3
 _LORA_RATE = 2e-3  # at this alpha
 _LORA_ALPHA = 32
 
@@ -38,10 +40,18 @@ def apply_run_defaults(config: Config) -> dict[str, Any]:
 def _learning_rate(config: Config) -> float:
     """An adapter is the product of two factors, each of which moves at the learning rate, and of its alpha."""
     if not config.macro_value("LORA_RANK"):
-        return _FINETUNING_RATE
+        return _rate_without_lora(config)
     alpha = config.macro_value("LORA_ALPHA")
     require_number("LORA_ALPHA", alpha, minimum=1e-6)
     return float(f"{_LORA_RATE * math.sqrt(_LORA_ALPHA / alpha):.2g}")
+
+
+def _rate_without_lora(config: Config) -> float:
+    """Muon's steps are relative to each weight's size, so its rates are higher than AdamW's."""
+    optimizer = config.macro_value("OPTIMIZER")
+    if not (isinstance(optimizer, Reference) and optimizer.name in ("optimizers.Muon", "Muon")):
+        return _FINETUNING_RATE
+    return _MUON_FINETUNING_RATE if config.macro_value("INITIAL_CHECKPOINT_PATH") else _MUON_PRETRAINING_RATE
 
 
 def _rebind(config: Config, macro: str, value: Any) -> None:
