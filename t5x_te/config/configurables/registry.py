@@ -9,6 +9,7 @@ from t5x_te.config.configurables.datasets import dataset_config, shipped_path
 from t5x_te.config.configurables.vocabularies import sentencepiece_vocabulary
 from t5x_te.data.vocabulary import ByteVocabulary
 from t5x_te.training.freezing import Tuning
+from t5x_te.training.muon import Muon
 from t5x_te.training.optimizers import Adafactor, AdamW, AdamWScale
 from t5x_te.training.schedules import FactorSchedule
 
@@ -38,6 +39,7 @@ CONFIGURABLES: dict[str, Callable[..., Any]] = {
     "adafactor.Adafactor": Adafactor,
     "optimizers.AdamW": AdamW,
     "optimizers.AdamWScale": AdamWScale,
+    "optimizers.Muon": Muon,
     "optimizers.chain": optimizers.chain,
     "trainer.Trainer": optimizers.Trainer,
     "trainer.Tuning": Tuning,
