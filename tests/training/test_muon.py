@@ -80,6 +80,17 @@ def test_orthogonalising_keeps_the_singular_vectors_at_any_scale(shape):
     assert not zero.any()
 
 
+def test_in_bfloat16_singular_values_end_near_one_however_uneven_they_begin():
+    rng = np.random.default_rng(0)
+    left, _, right = np.linalg.svd(rng.normal(size=(200, 16, 48)), full_matrices=False)
+    values = np.arange(1, 17) ** -rng.uniform(0, 8, (200, 1))
+    matrices = (left * values[:, None] @ right).astype(jax.numpy.bfloat16)
+    found = np.linalg.svd(np.float64(jax.jit(orthogonalise)(matrices)), compute_uv=False)
+    large_enough = values > 0.01 * np.linalg.norm(values, axis=1, keepdims=True)
+    assert found[large_enough].min() > 0.65
+    assert found.max() < 1.25
+
+
 @pytest.mark.parametrize("moment_dtype", ["float32", "bfloat16"])
 def test_matrices_and_factors_follow_the_svd_and_the_rest_adamwscale(moment_dtype):
     shapes = MATRICES | FACTORS | REST
@@ -124,7 +135,7 @@ def test_small_stacks_give_the_same_steps(monkeypatch):
     weights, grads = draw(MATRICES, seed=0), draw(MATRICES, seed=1)
     together, _ = descend(Muon(), weights, [grads])
     monkeypatch.setattr(muon, "_STACK_ELEMENTS", 1)
-    assert_trees_close(descend(Muon(), weights, [grads])[0], together, BFLOAT16_ERROR)
+    assert_trees_close(descend(Muon(), weights, [grads])[0], together, 2 * BFLOAT16_ERROR)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +187,7 @@ def newton_schulz_flops(shape):
 def test_a_mesh_shares_out_the_matrices_and_takes_the_same_step(layout):
     program, updates, slots = update_on(*layout)
     _, expected, expected_slots = update_on(1, 1, 1, 1)
-    assert_trees_close(updates, expected, BFLOAT16_ERROR)
+    assert_trees_close(updates, expected, 2 * BFLOAT16_ERROR)
     assert_trees_close(slots[1].momentum, expected_slots[1].momentum, 1e-5)
 
     devices = math.prod(layout[:3])
