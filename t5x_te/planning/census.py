@@ -20,7 +20,7 @@ class Matmul:
     """The FLOPs of one instruction over a step.
 
     Attributes:
-      kind: "dense" (a layer's projection or MLP), "attention" or "logits".
+      kind: "dense" (a layer's projection or MLP), "attention", "logits" or "optimizer".
       recomputed: By the remat policy.
     """
 
@@ -39,6 +39,8 @@ def matmuls(program: Program) -> list[Matmul]:
         path = instruction.origin
         in_layer, in_kernel = bool(re.search(r"/layers(_\d+)?/", path)), bool(re.search(r"\bbh[qk][dk],", path))
         kind = "attention" if attention or in_kernel else "dense" if in_layer else "logits"
+        if "/optimizer/" in path:
+            kind = "optimizer"
         flops = _attention_flops(instruction) if attention else Gemm.of(instruction).flops
         fp8 = not attention and Gemm.of(instruction).fp8
         found.append(Matmul(kind, flops * instruction.runs, fp8, "rematted_computation" in path))

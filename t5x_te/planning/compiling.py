@@ -193,7 +193,7 @@ def _arithmetic(matmuls: list[census.Matmul], model_flops: int, gemm_flops: int)
     fp8 = sum(matmul.flops for matmul in matmuls if matmul.fp8)
     by_policy = sum(matmul.flops for matmul in matmuls if matmul.recomputed)
     # XLA's own copies of a matmul carry no mark, and show only as more FLOPs than the model has.
-    forced = max(sum(p.flops for p in matmuls if p.kind != "attention" and not p.recomputed) - gemm_flops, 0)
+    forced = max(sum(p.flops for p in matmuls if p.kind in ("dense", "logits") and not p.recomputed) - gemm_flops, 0)
     return {
         "flops": flops,
         "fp8_share": fp8 / sum(flops.values()),
