@@ -38,7 +38,7 @@ OPTIMIZERS = {
     "AdamW": ("adamw.gin", 0.008),
     "AdamWScale": ("nanot5.gin", 0.04),
     "Adafactor": ("adafactor.gin", 0.04),
-    "Muon": ("muon.gin", 0.02),
+    "Muon": ("muon.gin", 0.04),
 }
 SEEDS = (0, 1, 2)
 WARMUP_FRACTION = 0.1
@@ -185,42 +185,44 @@ def train_vocabulary(data: Path, pieces: int, work_dir: Path) -> Path:
 
 
 def tuned_rate(study: Study, optimizer: str) -> float:
-    """A rate whose loss is lower than at half and at twice that rate."""
-    rate = OPTIMIZERS[optimizer][1]
-    for factor in (2, 0.5):
-        while study.loss(optimizer, rate) > study.loss(optimizer, rate * factor):
-            rate *= factor
-    return rate
+    """A rate that beats its neighbours, on a grid of factors of 2 and then on one of factors of 1.4."""
+
+    def rate_at(doublings: float) -> float:
+        return float(f"{OPTIMIZERS[optimizer][1] * 2**doublings:.2g}")
+
+    best = 0.0
+    for move in (1, -1, 0.5, -0.5):
+        while study.loss(optimizer, rate_at(best)) > study.loss(optimizer, rate_at(best + move)):
+            best += move
+    return rate_at(best)
 
 
-def steps_to_reach(study: Study, optimizer: str, rate: float, target: float) -> int | None:
-    """The length of a whole run, decay included, that ends at the loss `target`; None if the longest does not.
+def steps_to_reach(study: Study, optimizer: str, rate: float, target: float) -> int:
+    """The length of a whole run, decay included, that ends at the loss `target`, which the longest run beats.
 
     Runs are halved until one falls short, and the loss between two is taken as linear in the logarithm of the steps.
     """
     steps = study.size.steps
     loss = study.loss(optimizer, rate)
-    if loss > target:
-        return None
     while (shorter_loss := study.loss(optimizer, rate, steps=steps // 2)) <= target:
         steps //= 2
         loss = shorter_loss
     return round(steps * 0.5 ** ((target - loss) / (shorter_loss - loss)))
 
 
-def compare(study: Study, optimizers: list[str]) -> dict[str, dict[str, Any]]:
-    """Each optimizer's tuned rate, its losses, and the steps that it needs to match each of those that it beats."""
-    rates = {name: tuned_rate(study, name) for name in optimizers}
-    losses = {name: study.loss(name, rate) for name, rate in rates.items()}
-    summary: dict[str, dict[str, Any]] = {}
+def compare(study: Study) -> dict[str, dict[str, Any]]:
+    """Each optimizer's tuned rate and its losses, and at the first seed the steps in which it matches those it beats."""
+    rates = {name: tuned_rate(study, name) for name in OPTIMIZERS}
+    losses = {name: [study.loss(name, rate, seed) for seed in SEEDS] for name, rate in rates.items()}
+    summary = {}
     for name, rate in rates.items():
-        beaten = [other for other in optimizers if losses[other] > losses[name]]
-        steps = {other: steps_to_reach(study, name, rate, losses[other]) for other in beaten}
-        summary[name] = {"rate": rate, "held_out_losses": [losses[name]], "steps_to_match": steps}
-    if len(optimizers) == len(OPTIMIZERS):
-        for name in dict.fromkeys([*sorted(losses, key=losses.__getitem__)[:2], "AdamW"]):
-            by_seed = [study.loss(name, rates[name], seed) for seed in SEEDS]
-            summary[name] |= {"held_out_losses": by_seed, "mean": round(statistics.mean(by_seed), 4)}
+        beaten = {other: losses[other][0] for other in OPTIMIZERS if losses[other][0] > losses[name][0]}
+        summary[name] = {
+            "rate": rate,
+            "held_out_losses": losses[name],
+            "mean": round(statistics.mean(losses[name]), 4),
+            "steps_to_match": {other: steps_to_reach(study, name, rate, loss) for other, loss in beaten.items()},
+        }
     return summary
 
 
@@ -229,13 +231,12 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--work_dir", type=Path, default=Path("runs/optimizers"), help="for the vocabulary and tokens")
-    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
     for field in dataclasses.fields(Size):
         parser.add_argument(f"--{field.name}", type=int, default=field.default, help="default: %(default)s")
     args = parser.parse_args()
     size = Size(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Size)})
     study = Study(size, args.data, args.results, args.work_dir)
-    study.record["summary"] = compare(study, args.optimizers)
+    study.record["summary"] = compare(study)
     study.save()
     print(json.dumps(study.record["summary"], indent=1))
 
