@@ -211,7 +211,7 @@ def steps_to_reach(study: Study, optimizer: str, rate: float, target: float) -> 
 
 
 def compare(study: Study) -> dict[str, dict[str, Any]]:
-    """Each optimizer's tuned rate and its losses, and at the first seed the steps in which it matches those it beats."""
+    """Each optimizer's tuned rate and losses, and at the first seed the steps in which it matches those it beats."""
     rates = {name: tuned_rate(study, name) for name in OPTIMIZERS}
     losses = {name: [study.loss(name, rate, seed) for seed in SEEDS] for name, rate in rates.items()}
     summary = {}

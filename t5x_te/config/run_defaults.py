@@ -11,7 +11,7 @@ from t5x_te.config.statements import Config, Key, Reference
 from t5x_te.errors import require_number
 
 _FINETUNING_RATE = 3e-4
-_MUON_PRETRAINING_RATE = 1e-2
+_MUON_PRETRAINING_RATE = 2e-2
 _MUON_FINETUNING_RATE = 1e-3
 _LORA_RATE = 2e-3  # at this alpha
 _LORA_ALPHA = 32

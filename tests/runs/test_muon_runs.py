@@ -32,7 +32,7 @@ def with_momentum(folder):
 @pytest.mark.parametrize(
     ("macros", "rate"),
     [
-        ({}, 1e-2),
+        ({}, 2e-2),
         ({"INITIAL_CHECKPOINT_PATH": "model"}, 1e-3),
         ({"INITIAL_CHECKPOINT_PATH": "model", "LORA_RANK": 8}, 4e-3),
         ({"LEARNING_RATE": 0.3}, 0.3),
