@@ -16,7 +16,6 @@ import json
 import math
 import statistics
 import textwrap
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -78,10 +77,15 @@ class Study:
 
     def loss(self, optimizer: str, rate: float, seed: int = 0, steps: int | None = None) -> float:
         """The held-out cross-entropy per target token at the end of a run. It is infinite if the run diverges."""
-        settings = {"optimizer": optimizer, "rate": rate, "seed": seed, "steps": steps or self.size.steps}
+        settings: dict[str, Any] = {
+            "optimizer": optimizer,
+            "rate": rate,
+            "seed": seed,
+            "steps": steps or self.size.steps,
+        }
         run = next((run for run in self.record["runs"] if settings.items() <= run.items()), None)
         if run is None:
-            run = settings | self._train(**settings)
+            run = settings | {"held_out_loss": self._train(**settings)}
             print(json.dumps(run), flush=True)
             self.record["runs"].append(run)
             self.save()
@@ -90,7 +94,7 @@ class Study:
     def save(self) -> None:
         self._results.write_text(json.dumps(self.record, indent=1) + "\n")
 
-    def _train(self, optimizer: str, rate: float, seed: int, steps: int) -> dict[str, float | None]:
+    def _train(self, optimizer: str, rate: float, seed: int, steps: int) -> float | None:
         trainer, step = self._step(optimizer)
         batches = self._batches(seed)
         architecture = trainer.objective.model.architecture
@@ -98,12 +102,10 @@ class Study:
         state = trainer.new_state(initial_parameters(architecture, seed))
         schedule = FactorSchedule("linear", rate, warmup_steps=round(WARMUP_FRACTION * steps))
         rates = LearningRates(spanning(schedule, 0, steps))
-        began = time.process_time()
         for taken in range(steps):
             state, _ = jax.block_until_ready(step(state, batches[taken], rates.after(taken)))
-        seconds = time.process_time() - began
         loss = self._held_out_loss(state.params)
-        return {"held_out_loss": round(loss, 4) if math.isfinite(loss) else None, "cpu_seconds": round(seconds, 1)}
+        return round(loss, 4) if math.isfinite(loss) else None
 
     def _make_plan(self, optimizer: str) -> TrainPlan:
         size = self.size
@@ -154,7 +156,7 @@ class Study:
         @jax.jit
         def cross_entropy(params: Tree, batch: Features) -> jax.Array:
             sums = plan.trainer.objective.sums(plan.model.weights(params), {}, batch)
-            return sums.loss - sums.z_loss
+            return sums.loss - sums.metrics["z_loss"]
 
         return lambda params: sum(float(cross_entropy(params, batch)) for batch in batches) / tokens
 

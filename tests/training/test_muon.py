@@ -15,7 +15,7 @@ from t5x_te.model.parameters import flatten, unflatten
 from t5x_te.planning import census, hlo
 from t5x_te.training import muon
 from t5x_te.training.gradients import Objective
-from t5x_te.training.loss import LossSettings
+from t5x_te.training.losses import CrossEntropy
 from t5x_te.training.muon import Muon, orthogonalise
 from t5x_te.training.optimizers import AdamWScale
 from t5x_te.training.state import named_slots, shardings_of
@@ -131,6 +131,11 @@ def test_matrices_move_as_under_pytorchs_muon():
         assert relative_error(moved[name], weight.detach().numpy() - start) < BFLOAT16_ERROR
 
 
+def test_a_run_may_train_no_matrix():
+    weights, grads = draw(REST, seed=0), draw(REST, seed=1)
+    assert_trees_close(descend(Muon(), weights, [grads])[0], descend(AdamWScale(), weights, [grads])[0], 1e-4)
+
+
 def test_small_stacks_give_the_same_steps(monkeypatch):
     weights, grads = draw(MATRICES, seed=0), draw(MATRICES, seed=1)
     together, _ = descend(Muon(), weights, [grads])
@@ -154,7 +159,7 @@ def update_on(*layout):
     lora = tuple(Adapter(f"encoder/layers_0/mlp/{name}/kernel", 4, 8) for name in ("wi_0", "wo"))
     model = make_model(mesh=mesh)
     model = dataclasses.replace(model, lora=lora, frozen=frozenset(model.specs.keys() - kernels))
-    trainer = Trainer(Objective(model, LossSettings()), Muon(), mesh)
+    trainer = Trainer(Objective(model, CrossEntropy()), Muon(), mesh)
     shardings = shardings_of(trainer.abstract_state.replace(frozen={}))
     shapes = {name: spec.shape for name, spec in model.trained_specs.items()}
     weights, *gradients = (jax.device_put(unflatten(draw(shapes, seed)), shardings.params) for seed in range(3))
