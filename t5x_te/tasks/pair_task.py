@@ -135,10 +135,12 @@ class PairTask(FileTask):
         for item, ids in zip(items, encoded, strict=True):
             record = as_json(item.record)
             columns = record.pop(OTHER_COLUMNS, {})
-            pairs = ids.pairs() if isinstance(ids, Compound) else [(ids[0], ids[1])]
+            pairs = ids.pairs() if isinstance(ids, Compound) else []
+            inputs: np.ndarray = pairs[0][0] if pairs else ids[0]
+            targets: np.ndarray | None = pairs[0][1] if pairs else ids[1]
             text = item.targets.texts[0] if isinstance(ids, Compound) else item.targets
-            example = Example(*pairs[0], item.inputs, text, record, columns=columns, vocabulary=vocabulary)
-            if isinstance(ids, Compound) and self.fields.has_several_targets:
+            example = Example(inputs, targets, item.inputs, text, record, columns=columns, vocabulary=vocabulary)
+            if self.fields.has_several_targets:
                 example.pairs = pairs
             if self.fields.are_candidates:
                 example.targets_text = None
