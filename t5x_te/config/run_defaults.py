@@ -7,6 +7,7 @@ from typing import Any
 import gin
 
 from t5x_te.checkpoints.upgrade import kept_defaults
+from t5x_te.config.rebinding import rebind
 from t5x_te.config.statements import Config, Key, Reference
 from t5x_te.errors import require_number
 from t5x_te.training.losses import CrossEntropy
@@ -30,17 +31,17 @@ def apply_run_defaults(config: Config) -> dict[str, Any]:
     for name, value in kept.items():
         binding = config.bindings.get(Key.macro(name))
         if binding and binding.shipped and not binding.typed and binding.value != value:
-            _rebind(config, name, value)
+            rebind(config, name, value)
             restored.append(f"{name}={value!r}")
     if restored:
         config.notes.append(f"As when an earlier release began this run: {' '.join(restored)}")
     has_reference = _has_reference(config)
     if config.macro_value("LEARNING_RATE") == "auto":
         rate = _learning_rate(config) * (_REFERENCE_RATE_FACTOR if has_reference else 1)
-        _rebind(config, "LEARNING_RATE", float(f"{rate:.2g}"))
+        rebind(config, "LEARNING_RATE", float(f"{rate:.2g}"))
     dropout = config.bindings.get(Key.macro("DROPOUT_RATE"))
     if has_reference and dropout and dropout.shipped and not dropout.typed and dropout.value:
-        _rebind(config, "DROPOUT_RATE", 0.0)
+        rebind(config, "DROPOUT_RATE", 0.0)
         config.notes.append("Dropout: off, as the loss would take its noise for a difference from the reference")
     return kept
 
@@ -68,8 +69,3 @@ def _rate_without_lora(config: Config) -> float:
     if not (isinstance(optimizer, Reference) and optimizer.name in ("optimizers.Muon", "Muon")):
         return _FINETUNING_RATE
     return _MUON_FINETUNING_RATE if config.macro_value("INITIAL_CHECKPOINT_PATH") else _MUON_PRETRAINING_RATE
-
-
-def _rebind(config: Config, macro: str, value: Any) -> None:
-    config.bindings[Key.macro(macro)] = config.bindings[Key.macro(macro)]._replace(value=value)
-    gin.parse_config(f"{macro} = {value!r}")

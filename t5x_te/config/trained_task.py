@@ -8,6 +8,7 @@ from t5x_te.checkpoints.opening import peek_hf_settings
 from t5x_te.checkpoints.task_record import as_gin, ignores_instructions, recorded_macros, recorded_task
 from t5x_te.config.configurables.checkpoints import RestoreCheckpointConfig
 from t5x_te.config.configurables.losses import fields_of
+from t5x_te.config.rebinding import rebind
 from t5x_te.config.statements import Config, Key, Reference
 
 
@@ -61,6 +62,5 @@ def _bind_unless_set(config: Config, macro: str, value: Any) -> bool:
     binding = config.bindings.get(Key.macro(macro))
     if not binding or not binding.shipped or binding.value == value:
         return False
-    config.bindings[Key.macro(macro)] = binding._replace(value=value)
-    gin.parse_config(f"{macro} = {value!r}")
+    rebind(config, macro, value)
     return True
