@@ -9,6 +9,7 @@ evaluated with, and that the checkpoint's generation config is the run's own. `r
 `instruction` would have opened the inputs, as it did not in earlier releases.
 """
 
+import dataclasses
 import json
 import logging
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from typing import Any, NotRequired, TypedDict
 
 from t5x_te import __version__
 from t5x_te.checkpoints.source import Checkpoint, some
-from t5x_te.data.fields import PREFERENCE, Fields
+from t5x_te.data.fields import PAIR, PREFERENCE, RANKING, Fields
 from t5x_te.model.parameters import count_parameters
 from t5x_te.schema import fits_schema, require_schema
 from t5x_te.tasks.dataset import Dataset
@@ -34,6 +35,7 @@ TEXT_MACROS = {
     "LABELS": ("labels", "Labels"),
     "COLUMNS": ("columns", "Columns"),
 }
+_FIELDS_BY_LOSS = {"dpo": PREFERENCE, "ranking": RANKING}
 _LOSS_MACRO = {"LOSS": ("fields", "The loss, which decides the columns")}
 _LENGTH_MACROS = {"INPUT_LENGTH": ("inputs", "Most input tokens"), "TARGET_LENGTH": ("targets", "Most target tokens")}
 # All that a record may set. Other macros name modules to import, and files to read and write.
@@ -72,9 +74,8 @@ def task_record(data: Dataset) -> dict[str, Any]:
 
 def _loss_of(fields: Fields) -> str | None:
     """The LOSS under which `eval` and `infer` read such data. None for pairs of texts."""
-    if fields.are_candidates:
-        return "ranking"
-    return "dpo" if fields.targets == PREFERENCE.targets else None
+    texts = dataclasses.replace(fields, scalars=())
+    return next((loss for loss, its_fields in _FIELDS_BY_LOSS.items() if its_fields == texts), None)
 
 
 def checked_record(record: Any, file: str) -> dict[str, Any]:
@@ -110,6 +111,11 @@ def recorded_macros(hf_settings: Mapping[str, Any]) -> dict[str, Any]:
     record = recorded_task(hf_settings)
     fitted = [macro for macro in _LENGTH_MACROS if macro in record.get("auto_lengths", ())]
     return record.get("macros", {}) | dict.fromkeys(fitted, "auto")
+
+
+def recorded_fields(hf_settings: Mapping[str, Any]) -> Fields:
+    """The texts that the weights were trained on, beside the inputs."""
+    return _FIELDS_BY_LOSS.get(recorded_macros(hf_settings).get("LOSS", ""), PAIR)
 
 
 def ignores_instructions(hf_settings: Mapping[str, Any]) -> bool:

@@ -1,15 +1,18 @@
 """Gives `eval` and `infer` the loss, template, columns, labels and lengths that their checkpoint was trained with."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import gin
 
 from t5x_te.checkpoints.opening import peek_hf_settings
-from t5x_te.checkpoints.task_record import as_gin, ignores_instructions, recorded_macros, recorded_task
+from t5x_te.checkpoints.task_record import as_gin, ignores_instructions, recorded_fields, recorded_macros, recorded_task
 from t5x_te.config.configurables.checkpoints import RestoreCheckpointConfig
 from t5x_te.config.configurables.losses import fields_of
 from t5x_te.config.rebinding import rebind
 from t5x_te.config.statements import Config, Key, Reference
+from t5x_te.data.fields import PAIR, Fields
+from t5x_te.tasks import ranking
 
 
 def apply_trained_task(config: Config) -> list[str]:
@@ -32,18 +35,42 @@ def apply_trained_task(config: Config) -> list[str]:
         macros = {"LOSS": macros["LOSS"]} if "LOSS" in macros else {}
     elif kind != record.get("kind"):
         return []
+    trained = recorded_fields(hf_settings)
+    fields = _fields_read(config, trained)
+    macros = _usable_with(fields, trained, macros)
     applied = {}
     for name, value in sorted(macros.items(), key=lambda macro: macro[0] == "COLUMNS"):
         if name == "COLUMNS" and record["kind"] == "TextToText":
-            # The user's own template may have other fields than the one that these columns were for.
-            template = config.macro_value("TEMPLATE") or "{inputs}"
-            target_template = config.macro_value("TARGET_TEMPLATE") or "{targets}"
-            targets = fields_of(macros["LOSS"]).targets if config.macro_value("LOSS") == macros.get("LOSS") else ()
-            templates = f"{template}{target_template}"
-            value = {f: column for f, column in value.items() if f"{{{f}}}" in templates or f in targets} or None
+            value = _columns_read(config, fields, value) or None
         if _bind_unless_set(config, name, value):
             applied[name] = value
     return [f"As the checkpoint was trained: {as_gin(applied)}"] if applied else []
+
+
+def _fields_read(config: Config, trained: Fields) -> Fields:
+    """Those of the LOSS that the user has named, or else the checkpoint's."""
+    binding = config.bindings.get(Key.macro("LOSS"))
+    if binding and binding.shipped:
+        return trained
+    loss = config.macro_value("LOSS")
+    return fields_of(loss) if isinstance(loss, str) else PAIR
+
+
+def _usable_with(fields: Fields, trained: Fields, macros: Mapping[str, Any]) -> dict[str, Any]:
+    """The recorded macros less those that are only for the data of another loss."""
+    unusable = [] if fields.has_usual_targets else ["TARGET_TEMPLATE", "LABELS", "LIST_TARGETS"]
+    has_document = f"{{{ranking.DOCUMENT}}}" in macros.get("TEMPLATE", "")
+    template_suits = has_document if fields.are_candidates else not trained.are_candidates
+    if not template_suits:
+        unusable.append("TEMPLATE")
+    return {name: value for name, value in macros.items() if name not in unusable}
+
+
+def _columns_read(config: Config, fields: Fields, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's own template or loss may have other fields than those that the recorded columns were for."""
+    template = config.macro_value("TEMPLATE") or (ranking.TEMPLATE if fields.are_candidates else "{inputs}")
+    targets = config.macro_value("TARGET_TEMPLATE") or "".join(f"{{{field}}}" for field in fields.targets)
+    return {field: column for field, column in columns.items() if f"{{{field}}}" in f"{template}{targets}"}
 
 
 def _decode_to_the_users_target_length(config: Config) -> None:

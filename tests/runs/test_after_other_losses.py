@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import t5x_te
+from t5x_te.checkpoints.task_record import with_task
 from t5x_te.errors import UserError
 from t5x_te.runs.predict import evaluate
 from t5x_te.runs.predict.infer import infer
+from t5x_te.tasks import ranking
 from tests.support.configs import load
-from tests.support.data import write_jsonl
+from tests.support.data import BYTES, write_jsonl
 from tests.support.prediction import save_lively_checkpoint
 
 pytestmark = pytest.mark.slow
@@ -21,6 +23,31 @@ SETTINGS = {"train_steps_relative": 2, "eval_period": 2, "trackers": []}
 
 def last_metrics(folder):
     return json.loads((folder / "inference_eval/text_to_text-metrics.jsonl").read_text().splitlines()[-1])
+
+
+def trained_with(folder, **macros):
+    record = {"kind": "TextToText", "macros": macros, "auto_lengths": [], "reads_instructions": True}
+    return str(save_lively_checkpoint(folder, hf_settings=with_task({}, record)))
+
+
+RERANKER = {"LOSS": "ranking", "TEMPLATE": ranking.TEMPLATE, "COLUMNS": {"positive": "good"}}
+CLASSIFIER = {"TEMPLATE": "rate: {text}", "LABELS": ["no", "yes"], "COLUMNS": {"text": "body", "targets": "label"}}
+
+
+@pytest.mark.parametrize(
+    ("macros", "loss", "inputs"),
+    [
+        (RERANKER, "cross_entropy", "i"),
+        (CLASSIFIER, "dpo", "rate: b"),
+        (CLASSIFIER, "ranking", "Query: q Document:  Relevant:"),
+        (CLASSIFIER | {"TEMPLATE": "{query}|{document}?"}, "ranking", "q|?"),
+    ],
+)
+def test_another_loss_takes_only_what_it_can_use_from_the_checkpoint(tmp_path, macros, loss, inputs):
+    row = {"inputs": "i", "targets": "t", "body": "b", "chosen": "c", "rejected": "r"}
+    data = write_jsonl(tmp_path / "test.jsonl", [row | {"query": "q", "positive": "p", "negatives": ["n"]}])
+    run = load("eval", trained_with(tmp_path / "run", **macros), str(data), "--loss", loss)
+    assert [example.inputs_text for example in run.data.examples(BYTES)] == [inputs]
 
 
 def test_a_reranker_is_evaluated_and_scores_documents_as_monot5_does(tmp_path):
