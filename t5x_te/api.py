@@ -16,7 +16,8 @@ from t5x_te.checkpoints.decoding_record import own_decoding
 from t5x_te.checkpoints.hf import sentence
 from t5x_te.checkpoints.opening import open_checkpoint
 from t5x_te.checkpoints.source import Checkpoint
-from t5x_te.checkpoints.task_record import ignores_instructions, recorded_macros
+from t5x_te.checkpoints.task_record import ignores_instructions, recorded_fields, recorded_macros
+from t5x_te.data.fields import RELEVANCE_WORDS
 from t5x_te.data.in_memory import python_records
 from t5x_te.data.tokenizer import vocabulary_from_name
 from t5x_te.data.vocabulary import Vocabulary
@@ -65,6 +66,7 @@ class LoadedModel:
         self._predictor = predictor
         self._weights = weights
         self._trained_with = recorded_macros(checkpoint.hf_settings)
+        self._fields = recorded_fields(checkpoint.hf_settings)
         self._ignores_instructions = ignores_instructions(checkpoint.hf_settings)
         self._sentence_modules = functools.cache(
             functools.partial(sentence.modules_for, checkpoint.sentence_folder, architecture.emb_dim, checkpoint.path)
@@ -147,14 +149,17 @@ class LoadedModel:
     def classify(self, inputs: Texts, labels: Sequence[str] | None = None) -> np.ndarray:
         """[inputs, labels]: each label's likelihood as the target, normalised over the labels.
 
-        `labels` default to those that the model was trained with, in their order.
+        `labels` default to those that the model was trained with, in their order. A reranker's are "false" and
+        "true", of which only the first tokens count, so the second probability is the sigmoid of its score.
         """
         require_decoder(self.architecture)
         if labels is None:
-            trained = self._trained_with.get("LABELS", ())
+            trained = RELEVANCE_WORDS[::-1] if self._fields.are_candidates else self._trained_with.get("LABELS", ())
             labels = list(dict.fromkeys(map(str, trained.values() if isinstance(trained, Mapping) else trained)))
         sources = self._encode(inputs, "inputs")
         targets = self._encode(labels, "labels")
+        if self._fields.are_candidates and set(map(str, labels)) == set(RELEVANCE_WORDS):
+            targets = [target[:1] for target in targets]  # Ranking trains nothing after it, not even the end mark.
         if len(targets) < 2:
             raise UserError("classify needs two labels or more, such as ['negative', 'positive'].")
         if len({tuple(target) for target in targets}) < len(targets):
@@ -219,7 +224,8 @@ class LoadedModel:
     def _as_trained(self, item: Any) -> Any:
         template = self._trained_with.get("TEMPLATE", "{inputs}")
         if isinstance(item, Mapping):
-            return fill_template(template, self._trained_with.get("COLUMNS"), item, self._ignores_instructions)
+            columns = self._trained_with.get("COLUMNS")
+            return fill_template(template, columns, item, self._ignores_instructions, self._fields)
         if isinstance(item, str) and not self._warned and not fits_template(template, item):
             self._warned = True
             logger.warning(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from t5x_te.data.fields import Fields
+from t5x_te.data.fields import PAIR, Fields
 from t5x_te.data.in_memory import python_value
 from t5x_te.data.records import ABSENT, BadRecord, Columns, Names, Record, as_text, damaged, is_blank, label_key
 from t5x_te.data.split import Item, UnknownLabel
@@ -58,11 +58,16 @@ class _Template:
 
 
 def fill_template(
-    template: str, columns: Mapping[str, str | int] | None, row: Record, ignore_instruction: bool = False
+    template: str,
+    columns: Mapping[str, str | int] | None,
+    row: Record,
+    ignore_instruction: bool = False,
+    fields: Fields = PAIR,
 ) -> str:
     """The inputs for one record that is given in Python, as `infer` would read it from a file.
 
-    The record may have the template's own names in place of those that `columns` gives.
+    The record may have the template's own names in place of those that `columns` gives. Under ranking's `fields` it
+    has one document, which is a column like any other.
     """
     row = python_value(row)
     chosen = []
@@ -71,7 +76,8 @@ def fill_template(
             has_column = _has_column(row, (str(columns[field]),))
             if has_column or not _has_column(row, _usual_names(field)):
                 chosen.append((field, columns[field]))
-    task, wanted = _reader_of_inputs(template, tuple(chosen), ignore_instruction)
+    fields = PAIR if fields.are_candidates else fields
+    task, wanted = _reader_of_inputs(template, tuple(chosen), ignore_instruction, fields)
     try:
         record = wanted.pick(row)
         [item] = task.items(record, targets_optional=True)
@@ -84,11 +90,16 @@ def fill_template(
 
 @functools.lru_cache(maxsize=16)
 def _reader_of_inputs(
-    template: str, columns: tuple[tuple[str, str | int], ...], ignore_instruction: bool
+    template: str, columns: tuple[tuple[str, str | int], ...], ignore_instruction: bool, fields: Fields
 ) -> tuple["TextToText", Columns]:
     """A task that reads no target column. It joins lists, as a model that was trained on them had it."""
     task = TextToText(
-        "rows", template=template, columns=dict(columns), list_targets="sequence", ignore_instruction=ignore_instruction
+        "rows",
+        template=template,
+        columns=dict(columns),
+        list_targets="sequence",
+        ignore_instruction=ignore_instruction,
+        loss_fields=fields,
     )
 
     def without_targets(layout: Columns) -> Columns:
@@ -231,7 +242,8 @@ class TextToText(PairTask):
             required = {field: names for field, names in usual.required.items() if field != "inputs"}
             answers = {field: names for field, names in usual.optional.items() if field in self.fields.targets}
             layouts.append(Columns(answers | required, usual.optional))
-        elif self._targets.fields == ["targets"] and chosen.keys() <= set(self.loss_fields.scalars):
+        has_plain_targets = self._targets.fields == ["targets"] and "targets" not in chosen
+        if has_plain_targets and (self.fields.has_usual_targets or targets_optional):
             scalars = {} if targets_optional else self.scalar_columns()
             optional = {field: names for field, names in usual.optional.items() if field != "targets"}
             layouts.append(Columns({_CHAT: _CHAT_NAMES} | scalars, optional | {_SYSTEM: ("system",)}))

@@ -70,6 +70,9 @@ def test_a_reranker_is_evaluated_and_scores_documents_as_monot5_does(tmp_path):
     evaluate.evaluate(load("eval", str(run), str(held_out), "--eval-output-dir", str(tmp_path / "eval")))
     assert last_metrics(tmp_path / "eval")["mrr"] == pytest.approx(mrr)
 
+    false, true = model.classify([{"ask": "q10", "document": "c"}])[0]
+    assert np.log(true / false) == pytest.approx(scores[0, 2], abs=1e-3)
+
     asked = [{"ask": "q10", "document": "c"}, {"ask": "", "document": "c"}, {"ask": "q10", "document": ["c", "p10"]}]
     output = tmp_path / "scores.csv"
     infer(load("infer", str(run), str(write_jsonl(tmp_path / "new.jsonl", asked)), "--output", str(output)))
@@ -92,7 +95,7 @@ def test_a_preference_tuned_model_is_evaluated_on_pairs_and_answers_prompts(tmp_
     output = tmp_path / "answers.jsonl"
     infer(load("infer", str(run), held_out, "--output", str(output), "--max-decode-length", "4"))
     answers = [json.loads(line)["prediction"] for line in output.read_text().splitlines()]
-    assert answers == model.generate(prompts, max_length=4)
+    assert answers == model.generate(prompts, max_length=4) == model.generate(rows[8:], max_length=4)
 
     plain = [str(run), str(write_jsonl(tmp_path / "plain.jsonl", [{"inputs": "q", "targets": "a"}]))]
     with pytest.raises(UserError, match="LOSS = 'cross_entropy'"):

@@ -15,6 +15,7 @@ from t5x_te.errors import UserError
 from t5x_te.runs.train.sizing import BatchRules, fit_training_data
 from t5x_te.tasks import CustomTask, Mixture, Mnli, SpanCorruption, TextToText, ranking
 from t5x_te.tasks.dataset import Dataset
+from t5x_te.tasks.text_to_text import fill_template
 from tests.support.data import BYTES, assert_same_batches, run, write_jsonl
 
 LENGTHS = {"inputs": 512, "targets": 64}
@@ -158,8 +159,10 @@ def test_preferences_are_read_as_trl_and_alpaca_have_them(tmp_path):
     ]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     assert read(path, PREFERENCE) == [([(1, "q", "c"), (2, "q", "r")], [])] * len(rows)
-    asked = dataset(path, PREFERENCE, settings={"targets_optional": True}).examples(BYTES)
-    assert [example.inputs_text for example in asked] == ["q"] * len(rows)
+    rows.append({"messages": turns("q")})
+    asked = dataset(write_jsonl(tmp_path / "b.jsonl", rows), PREFERENCE, settings={"targets_optional": True})
+    assert [example.inputs_text for example in asked.examples(BYTES)] == ["q"] * len(rows)
+    assert [fill_template("{inputs}", None, row, fields=PREFERENCE) for row in rows] == ["q"] * len(rows)
 
 
 def test_answers_that_only_look_like_chats_stay_text(tmp_path):
