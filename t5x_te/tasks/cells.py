@@ -12,10 +12,13 @@ from t5x_te.data.records import BadRecord, as_text, damaged, is_blank
 _LARGEST = float(np.finfo(np.float32).max)
 _TRUTHS = {"true": "1", "false": "0"}
 _DECIMAL_COMMA = re.compile(r"[+-]?(0?,\d+|\d+,(?!\d{3}$)\d+)(e[+-]?\d+)?")  # 1,000 could be a thousand.
-_LIKE_LIST = re.compile(r"""\s*\[\s*(["'\u2018\u201c\u201e].*|\{\s*["'].*)?\]\s*""", re.DOTALL)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_FIRST_ENTRY = r"""["'\u2018\u201c\u201e]|\{\s*["']|np\.str_\(|(None|null|nan)\s*,"""
+_LIKE_LIST = re.compile(rf"\s*\[\s*(({_FIRST_ENTRY}).*)?\]\s*", re.DOTALL)
+_OPENS_A_LIST = re.compile(rf"""\s*\[\s*({_QUOTED})\s*,\s*["']""", re.DOTALL)  # A spreadsheet may have cut its end.
 # NumPy, and so pandas, writes no comma between entries. Python would take adjacent texts for one.
 _BEFORE_AN_ENTRY = re.compile(rf"""({_QUOTED}|\}})(\s+(?=['"{{]))?""", re.DOTALL)
+_NUMPY_TEXT = re.compile(rf"np\.str_\(({_QUOTED})\)|{_QUOTED}", re.DOTALL)  # As in a list made from an array.
 
 
 def as_number(value: Any, field: str) -> float:
@@ -36,7 +39,9 @@ def as_number(value: Any, field: str) -> float:
 
 
 def is_list(value: Any) -> bool:
-    return bool(_LIKE_LIST.fullmatch(value)) if isinstance(value, str) else isinstance(value, list | tuple)
+    if isinstance(value, str):
+        return bool(_LIKE_LIST.fullmatch(value) or _OPENS_A_LIST.match(value))
+    return isinstance(value, list | tuple)
 
 
 def as_list(value: Any, field: str) -> list[Any]:
@@ -50,7 +55,7 @@ def as_list(value: Any, field: str) -> list[Any]:
     except (ValueError, RecursionError):
         with_commas = _BEFORE_AN_ENTRY.sub(lambda match: match[1] + ("," if match[2] else ""), value.strip())
     try:
-        entries = ast.literal_eval(with_commas)
+        entries = ast.literal_eval(_NUMPY_TEXT.sub(lambda match: match[1] or match[0], with_commas))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         entries = None
     if not isinstance(entries, list) or Ellipsis in entries:
