@@ -208,6 +208,7 @@ def test_a_resume_with_another_teacher_reference_or_loss_stops(settings, files, 
         assert plan_training(settings(name, **macros, RESUME_WITH_CHANGES=True)).changes == [part]
     assert not plan_training(settings("distilled", **distil | {"TEACHER_CHECKPOINT_PATH": files / "native"})).changes
     assert not plan_training(settings("plain", Z_LOSS=0.1)).changes
+    assert not plan_training(settings("dpo", LOSS="dpo", INITIAL_CHECKPOINT_PATH=tmp_path / "dpo")).changes
     again = load("train", f"--gin_file={tmp_path}/dpo/config.gin")
     assert train(again, _Summing().engine) == "finished"
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import inspect
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from t5x_te.reporting.run_record import read_run_record
 from t5x_te.runs.fingerprint import Fingerprint, checkpoint_digest, differences, settings_digest
 from t5x_te.runs.settings import TrainRun
 from t5x_te.runs.train.held_out import held_out_digest
-from t5x_te.runs.train.setup import open_as_initial, open_initial_checkpoint
+from t5x_te.runs.train.setup import is_same_path, open_as_initial, open_initial_checkpoint
 from t5x_te.tasks.dataset import Dataset
 from t5x_te.tasks.mixture import shares_of
 from t5x_te.tasks.span_corruption import SpanCorruption
@@ -125,11 +124,11 @@ def _initial_checkpoint_digests(run: TrainRun, own: Checkpoint, saved: RunInfo) 
     earlier = saved.fingerprint.get(INITIAL_CHECKPOINT)
     given = run.initial_checkpoint
     began_in_t5x = saved.origin_step is None or (saved.fingerprint and earlier is None)
-    if not given or began_in_t5x or _is_same_path(given, run.model_dir):
+    if not given or began_in_t5x or is_same_path(given, run.model_dir):
         return earlier, earlier
-    is_as_began = saved.initial_checkpoint is not None and _is_same_path(given, saved.initial_checkpoint)
+    is_as_began = saved.initial_checkpoint is not None and is_same_path(given, saved.initial_checkpoint)
     checkpoint = _open_everywhere(run, given) if is_as_began else open_initial_checkpoint(run)
-    if checkpoint is None or _is_same_path(checkpoint.path, own.path):
+    if checkpoint is None or is_same_path(checkpoint.path, own.path):
         return earlier, earlier
     now = checkpoint_digest(checkpoint)
     if saved.fingerprint:
@@ -155,10 +154,6 @@ def _open_everywhere(run: TrainRun, path: str) -> Checkpoint | None:
     with contextlib.suppress(UserError):
         checkpoint = open_as_initial(run, path)
     return checkpoint if all(gather_json(checkpoint is not None)) else None
-
-
-def _is_same_path(first: str | Path, second: str | Path) -> bool:
-    return os.path.realpath(os.path.expanduser(first)) == os.path.realpath(os.path.expanduser(second))
 
 
 def _refuse(run: TrainRun, earlier: Fingerprint, changed: list[str]) -> None:

@@ -17,7 +17,7 @@ from t5x_te.model.model import Model
 from t5x_te.model.parameters import Tree, count_parameters, unflatten
 from t5x_te.runs.resolving import resolve
 from t5x_te.runs.settings import TrainRun
-from t5x_te.runs.train.setup import ReferenceShape, open_as_initial
+from t5x_te.runs.train.setup import ReferenceShape, is_same_path, open_as_initial
 from t5x_te.training.freezing import arrange_frozen, frozen_targets
 from t5x_te.training.reference import factor_targets, shares_base
 
@@ -85,8 +85,10 @@ def _has_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary) -> bool:
 
 
 def _reopen_initial(run: TrainRun, saved: RunInfo) -> Checkpoint:
-    """The reference of a resumed run is still the model that it began from."""
-    path = run.initial_checkpoint or saved.initial_checkpoint
+    """The reference of a resumed run is still the model that it began from, even if its own folder is given."""
+    path = run.initial_checkpoint
+    if not path or is_same_path(path, run.model_dir):
+        path = saved.initial_checkpoint
     advice = "Give INITIAL_CHECKPOINT_PATH or REFERENCE_CHECKPOINT_PATH the model that the run began from."
     if path is None:
         raise UserError(f"The run in {run.model_dir} needs its reference model to go on. {advice}")

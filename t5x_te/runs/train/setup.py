@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from jax.sharding import Mesh
@@ -66,6 +68,10 @@ def open_as_initial(run: TrainRun, path: str) -> Checkpoint:
     """The checkpoint with only the run's INITIAL_LAYERS."""
     checkpoint = open_checkpoint(path)
     return checkpoint if run.initial_layers is None else with_layers(checkpoint, run.initial_layers)
+
+
+def is_same_path(first: str | Path, second: str | Path) -> bool:
+    return os.path.realpath(os.path.expanduser(first)) == os.path.realpath(os.path.expanduser(second))
 
 
 def make_trainer(
