@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from t5x_te.backends.devices import compute_capability
+from t5x_te.data.fields import Fields
 from t5x_te.errors import UserError, first_line
 from t5x_te.model.flops import arranged_dense_flops
 from t5x_te.model.parameters import count_parameters
@@ -135,10 +136,12 @@ def plan_options() -> Flags:
     return compiler_options() | _QUICK_KERNELS | (_SINCE_JAX_0_12 if builds_cudnn_plans() else {})
 
 
-def compile_step(trainer: Trainer, batch_size: int, lengths: tuple[int, int], packed: bool) -> jax.stages.Compiled:
+def compile_step(
+    trainer: Trainer, batch_size: int, lengths: tuple[int, int], packed: bool, fields: Fields | None = None
+) -> jax.stages.Compiled:
     try:
         with tracing_for(compute_capability(trainer.mesh)):
-            return trainer.compile(trainer.abstract_batch(batch_size, *lengths, packed), plan_options())
+            return trainer.compile(trainer.abstract_batch(batch_size, *lengths, packed, fields), plan_options())
     except jax.errors.JaxRuntimeError as error:
         if "cudnn" not in str(error).lower():
             raise
@@ -148,9 +151,11 @@ def compile_step(trainer: Trainer, batch_size: int, lengths: tuple[int, int], pa
         ) from error
 
 
-def make_plan(trainer: Trainer, gpu: str, batch_size: int, lengths: tuple[int, int], packed: bool) -> Plan:
-    """The trainer's mesh is of `gpus.compile_only_devices(gpu, ...)`."""
-    compiled = compile_step(trainer, batch_size, lengths, packed)
+def make_plan(
+    trainer: Trainer, gpu: str, batch_size: int, lengths: tuple[int, int], packed: bool, fields: Fields | None = None
+) -> Plan:
+    """The trainer's mesh is of `gpus.compile_only_devices(gpu, ...)`. `fields` are the data's, with any weight."""
+    compiled = compile_step(trainer, batch_size, lengths, packed, fields)
     text = compiled.as_text() or ""
     program = hlo.instructions(text)
     memory: Any = compiled.memory_analysis()

@@ -108,7 +108,8 @@ class Planner:
         if layout not in self._plans:
             trainer, data = self.trainer(layout), self._run.train_data
             logger.info("Compiling %s", layout.bindings())
-            self._plans[layout] = make_plan(trainer, self.gpu, layout.batch_size, lengths_of(data), data.pack)
+            lengths = lengths_of(data)
+            self._plans[layout] = make_plan(trainer, self.gpu, layout.batch_size, lengths, data.pack, data.fields)
         return self._plans[layout]
 
     def _trainer(self, run: TrainRun) -> Trainer:
