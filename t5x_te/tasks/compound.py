@@ -46,17 +46,19 @@ def shortened(text: str, most: int | None) -> str:
 
 
 def cut(
-    example: Compound, lengths: Mapping[str, int], cut_to: Callable[[np.ndarray, int, str], np.ndarray]
+    example: Compound, lengths: Mapping[str, int], cut_to: Callable[[np.ndarray, int, str], np.ndarray], kept_end: int
 ) -> Compound:
     """The example within a sequence's lengths. The longest segments of each side are cut, all to one length.
 
     Args:
       cut_to: Cuts a segment's ids to a length, on the side that is named.
+      kept_end: The tokens at the end of each candidate that `cut_to` keeps.
     """
     inputs, targets = example.segments()
     if len(inputs) > 1:
         count = min(len(inputs), lengths["targets"])
-        while count > 2 and _common_length(inputs[:count], lengths["inputs"]) < _FEWEST_CANDIDATE_TOKENS:
+        fewest = max(_FEWEST_CANDIDATE_TOKENS, 2 * kept_end)
+        while count > 2 and _common_length(inputs[:count], lengths["inputs"]) < fewest:
             count -= 1
         inputs = inputs[:count]
         targets = targets[:count]

@@ -118,7 +118,7 @@ class TaskEncoder:
 
     def cut_compound(self, example: Compound) -> Compound:
         assert self.lengths
-        return compound.cut(example, self.lengths, self._cut_to)
+        return compound.cut(example, self.lengths, self._cut_to, self._kept_end)
 
     def _cut_to(self, ids: np.ndarray, length: int, feature: str) -> np.ndarray:
         kept = ids[:length].copy()

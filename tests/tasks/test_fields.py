@@ -124,6 +124,11 @@ def test_the_longest_texts_are_cut_to_one_length_and_the_templates_end_survives(
     with pytest.raises(UserError, match=r"for positive and negatives together\. Set INPUT_LENGTH = 592"):
         data.tokenise(BYTES)
 
+    options = {"lengths": {"inputs": 200, "targets": 8}, "template": "{query}{document}" + "?" * 80}
+    rows = [{"query": "q", "positive": "p" * 50, "negatives": ["n" * 50, "m" * 50]}]
+    [(segments, _)] = read(write_jsonl(tmp_path / "long.jsonl", rows), RANKING, **options)
+    assert [inputs for _, inputs, _ in segments] == ["q" + letter * 18 + "?" * 80 for letter in "pn"]
+
     rows = [{"inputs": "q", "chosen": "c" * 3, "rejected": "r" * 40}]
     [(segments, _)] = read(write_jsonl(tmp_path / "b.jsonl", rows), PREFERENCE, lengths={"inputs": 8, "targets": 16})
     assert segments == [(1, "q", "ccc"), (2, "q", "r" * 11)]
