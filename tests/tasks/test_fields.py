@@ -15,6 +15,7 @@ from t5x_te.errors import UserError
 from t5x_te.runs.train.sizing import BatchRules, fit_training_data
 from t5x_te.tasks import CustomTask, Mixture, Mnli, SpanCorruption, TextToText, ranking
 from t5x_te.tasks.dataset import Dataset
+from t5x_te.tasks.text_to_text import fill_template
 from tests.support.data import BYTES, assert_same_batches, run, write_jsonl
 
 LENGTHS = {"inputs": 512, "targets": 64}
@@ -123,6 +124,11 @@ def test_the_longest_texts_are_cut_to_one_length_and_the_templates_end_survives(
     with pytest.raises(UserError, match=r"for positive and negatives together\. Set INPUT_LENGTH = 592"):
         data.tokenise(BYTES)
 
+    options = {"lengths": {"inputs": 200, "targets": 8}, "template": "{query}{document}" + "?" * 80}
+    rows = [{"query": "q", "positive": "p" * 50, "negatives": ["n" * 50, "m" * 50]}]
+    [(segments, _)] = read(write_jsonl(tmp_path / "long.jsonl", rows), RANKING, **options)
+    assert [inputs for _, inputs, _ in segments] == ["q" + letter * 18 + "?" * 80 for letter in "pn"]
+
     rows = [{"inputs": "q", "chosen": "c" * 3, "rejected": "r" * 40}]
     [(segments, _)] = read(write_jsonl(tmp_path / "b.jsonl", rows), PREFERENCE, lengths={"inputs": 8, "targets": 16})
     assert segments == [(1, "q", "ccc"), (2, "q", "r" * 11)]
@@ -135,6 +141,8 @@ def test_the_longest_texts_are_cut_to_one_length_and_the_templates_end_survives(
         (["negatives"], [str(["it's, one", 'two "2"'])]),
         (["neg"], [str(np.array(["it's, one", 'two "2"'], object))]),
         (["neg"], [str(np.array(["it's, one", 'two "2"'], object)).replace('" ', '"\n ')]),
+        (["neg"], [str(list(np.array(["it's, one", 'two "2"'])))]),
+        (["neg"], [json.dumps([None, "it's, one", 'two "2"'])]),
         (["negative_passages"], [json.dumps([{"title": "it's,", "text": "one"}, {"title": "", "text": 'two "2"'}])]),
         (["Negative 1", "Negative 2", "Negative 3"], ["it's, one", 'two "2"', ""]),
     ],
@@ -158,8 +166,10 @@ def test_preferences_are_read_as_trl_and_alpaca_have_them(tmp_path):
     ]
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     assert read(path, PREFERENCE) == [([(1, "q", "c"), (2, "q", "r")], [])] * len(rows)
-    asked = dataset(path, PREFERENCE, settings={"targets_optional": True}).examples(BYTES)
-    assert [example.inputs_text for example in asked] == ["q"] * len(rows)
+    rows.append({"messages": turns("q")})
+    asked = dataset(write_jsonl(tmp_path / "b.jsonl", rows), PREFERENCE, settings={"targets_optional": True})
+    assert [example.inputs_text for example in asked.examples(BYTES)] == ["q"] * len(rows)
+    assert [fill_template("{inputs}", None, row, fields=PREFERENCE) for row in rows] == ["q"] * len(rows)
 
 
 def test_answers_that_only_look_like_chats_stay_text(tmp_path):
@@ -216,6 +226,7 @@ def test_a_preprocessor_makes_the_fields_of_its_loss(tmp_path):
         (RANKING, {"negatives": ["p"]}, {}, "line 2: there is no negative"),
         (RANKING, {"negatives": "['a' 'b' ... 'z']"}, {}, "line 2: negatives begins as a list"),
         (RANKING, {"negatives": "[\u201ca\u201d, \u201cb\u201d]"}, {}, "line 2: negatives begins as a list"),
+        (RANKING, {"negatives": '["a", "b", "cut sho'}, {}, "line 2: negatives begins as a list"),
         (RANKING, {}, {"template": "{document} for {query}"}, "as its last column"),
         (Fields(scalars=("reward",)), {}, {}, "no column 'reward'"),
     ],
