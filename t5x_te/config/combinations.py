@@ -14,6 +14,7 @@ _FP8 = "te_helper.TransformerEngineConfig"
 _TRAIN = "train_script.train"
 _DATASET = "utils.DatasetConfig"
 _MODEL = "models.EncoderDecoderModel"
+_PREDICT = "models.EncoderDecoderModel.predict_batch_with_aux"
 _LOSS = "trainer.LossChoice"
 
 # The schedules and factors that read each argument of the scheduler.
@@ -45,6 +46,8 @@ def inert_arguments(config: Config, run: TrainRun | EvalRun | InferRun) -> list[
     found = [*_of_the_model(config, run), *_of_decoding(config), *_of_the_data(config)]
     if isinstance(run, TrainRun):
         found += [*_of_the_learning_rate(run), *_of_training(run), *_of_the_loss(config, run)]
+    elif isinstance(run, InferRun) and run.data.fields.are_candidates:
+        found += _of_a_reranker()
     return found
 
 
@@ -67,14 +70,22 @@ def _of_decoding(config: Config) -> Iterator[Inert]:
     decode_fn = config.value_of(Key("", "models.EncoderDecoderModel", "decode_fn"))
     if not isinstance(decode_fn, Reference) or decode_fn.name != "decoding.automatic":
         return
-    predict = "models.EncoderDecoderModel.predict_batch_with_aux"
     temperature = config.value_of(Key("", "decoding.automatic", "temperature"))
     if temperature == 0:
-        yield Inert(predict, "seed", "decoding does not sample. Set a TEMPERATURE above 0", (0,))
+        yield Inert(_PREDICT, "seed", "decoding does not sample. Set a TEMPERATURE above 0", (0,))
     if temperature:
         yield Inert("decoding.beam_search", "alpha", "it ranks beams, but a TEMPERATURE above 0 samples")
-    elif config.value_of(Key("", predict, "num_decodes")) == 1:
+    elif config.value_of(Key("", _PREDICT, "num_decodes")) == 1:
         yield Inert("decoding.beam_search", "alpha", "it ranks beams, but decoding is greedy. Set NUM_BEAMS above 1")
+
+
+def _of_a_reranker() -> Iterator[Inert]:
+    reason = "a reranker's prediction is a score, and nothing is decoded. For text, set LOSS='cross_entropy'"
+    yield Inert("infer_script.infer", "mode", reason, ("score",))
+    yield Inert(_MODEL, "decode_fn", reason)
+    rules = ("min_length", "no_repeat_ngram_size", "repetition_penalty", "choices", "pattern", "generation_config")
+    for argument in ("num_decodes", "return_all_decodes", "seed", *rules):
+        yield Inert(_PREDICT, argument, reason)
 
 
 def _of_the_data(config: Config) -> Iterator[Inert]:

@@ -50,6 +50,15 @@ def test_another_loss_takes_only_what_it_can_use_from_the_checkpoint(tmp_path, m
     assert [example.inputs_text for example in run.data.examples(BYTES)] == [inputs]
 
 
+@pytest.mark.parametrize("flag", ["--num-beams=4", "--max-decode-length=8", "--temperature=1", "--infer-mode=predict"])
+def test_a_reranker_refuses_settings_for_decoding(tmp_path, flag):
+    data = write_jsonl(tmp_path / "test.jsonl", [{"query": "q", "document": "d"}])
+    arguments = trained_with(tmp_path / "run", **RERANKER), str(data), "--output", str(tmp_path / "scores.csv")
+    assert load("infer", *arguments, "--infer-mode=score").mode == "score"
+    with pytest.raises(UserError, match="nothing is decoded"):
+        load("infer", *arguments, flag)
+
+
 def test_a_reranker_is_evaluated_and_scores_documents_as_monot5_does(tmp_path):
     rows = [{"ask": f"q{n}", "good": f"p{n}", "negatives": ["a" * n + "b", "c", "dd"], "w": n} for n in range(16)]
     settings = {"loss": "ranking", "columns": {"query": "ask", "positive": "good"}, "weight_column": "w", **SETTINGS}
