@@ -38,10 +38,11 @@ class DecodingFp8Backend(PlainBackend):
 
     def matmul(self, module: nn.Module, x: jax.Array, kernel: jax.Array, postfix: str = "") -> jax.Array:
         variables = module.variables.get(FP8_COLLECTION, {})
-        kernel_scale = variables.get(f"kernel{postfix}_scale")
-        kernel8 = variables.get(f"kernel{postfix}_values")
-        if kernel8 is None:
-            kernel8, kernel_scale = _quantize_kernel(kernel, kernel_scale)
+        stem = f"kernel{postfix}"
+        if f"{stem}_values" in variables:
+            kernel8, kernel_scale = variables[f"{stem}_values"], variables[f"{stem}_scale"]
+        else:
+            kernel8, kernel_scale = _quantize_kernel(kernel, variables.get(f"{stem}_scale"))
         x_scale = variables.get(f"x{postfix}_scale")
         if x_scale is None:
             x_scale = _scale_for(jnp.abs(x).max(-1, keepdims=True))

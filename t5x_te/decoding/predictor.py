@@ -269,7 +269,7 @@ class Predictor:
         done = 0
         while len(left := np.flatnonzero(~is_done)):
             batcher = self._sized_batcher(program, len(left), work)
-            lengths = [len(inputs[example]) for example in left]
+            lengths = [len(inputs[example]) for example in left.tolist()]
             if fast_path:
                 planned = batcher.by_length(lengths, self.shapes[program], self._packs(program))
             else:

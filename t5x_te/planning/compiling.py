@@ -20,8 +20,8 @@ from t5x_te.planning.traffic import minimum_bytes
 from t5x_te.training.step import Trainer
 
 # Nothing will run, so machine code need not be good. These act after memory and schedule are settled.
-_QUICK_KERNELS = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
-_SINCE_JAX_0_12 = {
+_QUICK_KERNELS: Flags = {"xla_gpu_disable_gpuasm_optimizations": True, "xla_backend_optimization_level": 0}
+_SINCE_JAX_0_12: Flags = {
     "xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_AUTO",
     "xla_gpu_experimental_enable_fusion_autotuner": False,  # it would build each kernel twice and could time neither
 }

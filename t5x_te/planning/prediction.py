@@ -152,7 +152,7 @@ def plan_prediction(run: InferRun, gpu: str, num_gpus: int) -> PredictionPlan:
         weight_bytes=batch.weight_bytes,
         memory_bytes=memory_bytes,
         usable_bytes=usable_memory(gpu),
-        estimate=_TokenEstimate(**vars(estimate) | {"caveats": (*estimate.caveats, _NOT_ESTIMATED)}),
+        estimate=_TokenEstimate(gpu, estimate.kinds, estimate.collective_seconds, (*estimate.caveats, _NOT_ESTIMATED)),
         hlo_text=text,
     )
 
