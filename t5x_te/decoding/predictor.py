@@ -182,7 +182,7 @@ class Predictor:
 
         def score_batch(batch: Batch, alike: Sequence[Batch]) -> np.ndarray:
             shape, examples = batch
-            if shape not in shared_lengths:
+            if shared_lengths.get(shape, 0) < target_length(examples):  # Halving gives a shape other examples.
                 shared_lengths[shape] = max(target_length(other.examples) for other in alike)
             input_arrays = _tokens_and_lengths(inputs, examples, shape)
             target_arrays = _tokens_and_lengths(targets, examples, BatchShape(shape.sequences, shared_lengths[shape]))
@@ -282,7 +282,7 @@ class Predictor:
                 try:
                     with jax.set_mesh(self._mesh):
                         result = run_batch(batch, by_shape[batch.shape])
-                except jax.errors.JaxRuntimeError as error:
+                except (jax.errors.JaxRuntimeError, ValueError) as error:  # `jit` raises either for a lack of memory.
                     if "RESOURCE_EXHAUSTED" not in str(error) or not self._can_halve(batch.shape):
                         raise
                     self._size_limit = batch.shape.capacity // 2

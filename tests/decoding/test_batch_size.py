@@ -65,19 +65,21 @@ def test_samples_do_not_depend_on_the_free_memory(roomy, monkeypatch, backend):
     assert changed <= (0 if backend == "plain" else 5)  # float32's last bit can tip a rounding to FP8
 
 
-@pytest.mark.parametrize("size", ["auto", 128])
-def test_a_batch_that_runs_out_of_memory_is_halved_unless_it_was_set(roomy, size):
+@pytest.mark.parametrize(
+    ("size", "error"), [("auto", jax.errors.JaxRuntimeError), ("auto", ValueError), (128, jax.errors.JaxRuntimeError)]
+)
+def test_a_batch_that_runs_out_of_memory_is_halved_unless_it_was_set(roomy, size, error):
     pair = make_predictor(batch_size=size)
     encode = pair[0]._encode
 
     def encode_at_most_40(weights, tokens, lengths):
         if len(tokens) > 40:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+            raise error("RESOURCE_EXHAUSTED: Out of memory")
         return encode(weights, tokens, lengths)
 
     pair[0]._encode = encode_at_most_40
     if size == "auto":
         assert batches_and_predictions(pair, INPUTS) == ([32] * 16 + [8], uncached_greedy(INPUTS, LENGTH))
     else:
-        with pytest.raises(jax.errors.JaxRuntimeError):
+        with pytest.raises(error):
             batches_and_predictions(pair, INPUTS)
