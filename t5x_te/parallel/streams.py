@@ -26,13 +26,17 @@ def allows_two_streams(mesh: Any) -> bool:
     domains = [set(map(_nvlink_domain, group)) for group in groups]
     if any(len(domain) > 1 for domain in domains) or len(set.union(*domains)) == 1:
         return False
-    # It is unset only in `plan`, which stands for a run that sets it.
-    return os.environ.get(_LAUNCH_ORDER, "1") == "1" and _nccl_version() >= _OLDEST_NCCL
+    if_unset = "1" if _only_compiles(groups[0, 0]) else "0"  # A plan stands for a run, which would have set it.
+    return os.environ.get(_LAUNCH_ORDER, if_unset) == "1" and _nccl_version() >= _OLDEST_NCCL
+
+
+def _only_compiles(device: Any) -> bool:
+    return device.client.runtime_type == "compile_only_runtime"
 
 
 def _nvlink_domain(device: Any) -> int:
     """JAX calls it a slice. The devices that only compile have none, and one process for each host."""
-    return device.process_index if device.client.runtime_type == "compile_only_runtime" else device.slice_index
+    return device.process_index if _only_compiles(device) else device.slice_index
 
 
 def _nccl_version() -> int:
