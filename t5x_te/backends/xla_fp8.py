@@ -22,6 +22,7 @@ from t5x_te.kernels.operands import Fp8Operand
 
 FORWARD_DTYPE = "float8_e4m3fn"
 KERNEL_NAMES = {"": "kernel", "_0": "wi_kernel", "_1": "wo_kernel"}  # by the postfix of their FP8 variables
+KERNEL_POSTFIXES = {name: postfix for postfix, name in KERNEL_NAMES.items()}
 QUANTIZED = "_fp8"  # ends the name under which a module may find a kernel's `Fp8Operand`, beside the kernel
 SLOTS = "_slots"  # the same for a weight's `model.gradient_slots`
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from t5x_te.backends.base import FP8_COLLECTION
 from t5x_te.backends.plain import PlainBackend
-from t5x_te.backends.xla_fp8 import FORWARD_DTYPE
+from t5x_te.backends.xla_fp8 import FORWARD_DTYPE, KERNEL_POSTFIXES
 from t5x_te.decoding.weights import Weights
 from t5x_te.model import layout
 from t5x_te.model.model import Model
@@ -22,7 +22,6 @@ _FP8_MAX = float(jnp.finfo(FORWARD_DTYPE).max)
 
 # The kernels that every token uses: all of a decoder layer's but those that project the encoder's output.
 _USED_BY_EVERY_TOKEN = re.compile(r"decoder/layers_\d+/(?!encoder_decoder_attention/(kv|key|value)/).*kernel")
-_POSTFIXES = {"kernel": "", "wi_kernel": "_0", "wo_kernel": "_1"}  # of each kernel's FP8 variables
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +77,7 @@ def decoder_variables(weights: Weights) -> Tree:
     for path, kernel in flatten(weights.arranged).items():
         if _USED_BY_EVERY_TOKEN.fullmatch(path):
             module, _, name = path.rpartition("/")
-            stem = f"{module}/kernel{_POSTFIXES[name]}"
+            stem = f"{module}/kernel{KERNEL_POSTFIXES[name]}"
             stored_scale = variables.get(f"{stem}_scale")
             variables[f"{stem}_values"], variables[f"{stem}_scale"] = _quantize_kernel(kernel, stored_scale)
     needed = [name for name in variables if name.startswith("decoder/") and name.endswith(("_scale", "_values"))]

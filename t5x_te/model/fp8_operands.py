@@ -7,14 +7,13 @@ from collections.abc import Collection
 import jax
 import jax.numpy as jnp
 
-from t5x_te.backends.xla_fp8 import KERNEL_NAMES, quantize_kernel
+from t5x_te.backends.xla_fp8 import KERNEL_POSTFIXES, quantize_kernel
 from t5x_te.kernels.operands import Fp8Operand
 from t5x_te.model import layout
 from t5x_te.model.parameters import Tree, flatten, unflatten
 
 _LAYER_KERNEL = re.compile(r"(\w+/layers)(?:_(\d+))?/(.*)/(\w*kernel)")
 _MEMORY_SCALE = re.compile(r"decoder/layers/encoder_decoder_attention/(kv|key|value)/x_scale")
-_POSTFIXES = {name: postfix for postfix, name in KERNEL_NAMES.items()}
 
 
 def quantize_kernels(weights: Tree, fp8: Tree, without: Collection[str]) -> tuple[Tree, Tree]:
@@ -25,7 +24,7 @@ def quantize_kernels(weights: Tree, fp8: Tree, without: Collection[str]) -> tupl
     for path in flat:
         if (found := _LAYER_KERNEL.fullmatch(path)) and path not in without:
             stack, layer, module, name = found.groups()
-            by_scale[f"{stack}/{module}/kernel{_POSTFIXES[name]}_scale"][path] = layer
+            by_scale[f"{stack}/{module}/kernel{KERNEL_POSTFIXES[name]}_scale"][path] = layer
     values = {}
     amax = {}
     for name, layers in by_scale.items():

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec
 from t5x_te.errors import require_choice, require_number
 from t5x_te.model.parameters import Tree, flatten, unflatten
 from t5x_te.parallel.mesh import partition_spec, stored_axes
-from t5x_te.training.optimizers import AdamWScale, Optimizer, _clipping
+from t5x_te.training.optimizers import AdamWScale, Optimizer, clipping
 
 # Five steps of this odd quintic take singular values from 0.003 to 1 into the range 0.68 to 1.21.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -69,7 +69,7 @@ class Muon(Optimizer):
 
     def transformation(self, rate: jax.Array | float) -> optax.GradientTransformation:
         return optax.chain(
-            _clipping(self.clip_norm),
+            clipping(self.clip_norm),
             self._descent(),
             optax.add_decayed_weights(-self.weight_decay),
             optax.scale(rate),

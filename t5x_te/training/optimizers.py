@@ -25,8 +25,11 @@ class Optimizer(Protocol):
         return jnp.asarray(rate, jnp.float32)
 
 
-def _clipping(limit: float | None) -> optax.GradientTransformation:
-    """As `optax.clip_by_global_norm`, whose division of every gradient XLA stores in full instead of fusing it."""
+def clipping(limit: float | None) -> optax.GradientTransformation:
+    """As `optax.clip_by_global_norm`, whose division of every gradient XLA stores in full instead of fusing it.
+
+    The step passes `norm_of`, which knows the norm that it has already computed.
+    """
     if limit is None:
         return optax.identity()
 
@@ -62,7 +65,7 @@ class AdamW(Optimizer):
     def transformation(self, rate: jax.Array | float) -> optax.GradientTransformation:
         adam = self._adam()
         return optax.chain(
-            _clipping(self.clip_norm),
+            clipping(self.clip_norm),
             _with_bfloat16_moments(adam) if self.moment_dtype == "bfloat16" else adam,
             optax.add_decayed_weights(self.weight_decay),
             optax.scale(-rate),
@@ -150,7 +153,7 @@ class Adafactor(Optimizer):
         exponent = self.weight_decay_rate_lr_exponent or 0
         decay = (self.weight_decay_rate or (1.0 if exponent else 0.0)) * rate**exponent
         return optax.chain(
-            _clipping(self.global_norm_clip_threshold),
+            clipping(self.global_norm_clip_threshold),
             self._scale_by_second_moment(),
             nothing if self.clipping_threshold is None else optax.clip_by_block_rms(self.clipping_threshold),
             optax.scale(rate),
