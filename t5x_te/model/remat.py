@@ -22,7 +22,7 @@ def rematerialised(layer: type[nn.Module], options: ModelOptions) -> type[nn.Mod
 
 def least_kept(arch: Architecture, policy: str, inputs: int, targets: int, tp_size: int) -> int:
     """A lower bound on the activations, in elements, that a device saves for one sequence under a remat policy."""
-    width = arch.emb_dim // tp_size  # under sequence parallelism
+    width = arch.emb_dim // (tp_size if policy == "none" else 1)  # Remat turns sequence parallelism off.
     if policy == "full":
         return width * (arch.num_encoder_layers * inputs + arch.num_decoder_layers * targets)
     joined = arch.joined_kv // tp_size
