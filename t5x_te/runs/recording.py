@@ -41,7 +41,7 @@ def recording(folder: str | Path, metadata: Mapping[str, Any], config_text: str,
 def explaining_memory(fix: str) -> Iterator[None]:
     try:
         yield
-    except jax.errors.JaxRuntimeError as error:
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # `jit` raises either.
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise UserError(f"The device ran out of memory ({first_line(error)}). {fix}") from error
