@@ -219,8 +219,8 @@ def _gemm(subscripts: str, a: jax.Array, b: jax.Array, factor: jax.Array, backwa
 def _product_of_each_shard(axes: Axes, x: jax.Array, dy: jax.Array, factor: jax.Array) -> jax.Array:
     """The kernel's gradient for each shard of the batch. XLA would sum them first, and scale the sum in a kernel."""
 
-    def product(*operands: jax.Array) -> jax.Array:
-        return _gemm("it,pot->ipo", *operands)[None]
+    def product(x: jax.Array, dy: jax.Array, factor: jax.Array) -> jax.Array:
+        return _gemm("it,pot->ipo", x, dy, factor)[None]
 
     if automatic_batch_shards() == 1:
         return product(x, dy, factor)

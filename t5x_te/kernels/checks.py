@@ -126,6 +126,7 @@ class GemmCase:
         expected = reference_gemm(self.op, self.dtype, inputs, scale_inv)
         errors = _operand_errors(actual.operand, expected.operand, scale_inv)
         if expected.gates is not None:
+            assert actual.gates is not None
             errors["a gate is wrong"] = ~(actual.gates == expected.gates).all()
         elif not self.op.gradient:
             got, wanted = (relu_gate(x.operand.transposed) for x in (actual, expected))

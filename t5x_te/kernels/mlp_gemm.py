@@ -266,7 +266,9 @@ def _shared_memory(plan: _Plan, dtype: str, inputs: GemmInputs) -> dict[str, Any
     return {"operands": operands, "product": product, "saved": saved, "out": out}
 
 
-def _fetch(plan: _Plan, inputs: GemmInputs, operands: _Operands) -> None:
+def _fetch(plan: _Plan, inputs: Any, operands: _Operands) -> None:
+    """`inputs` refers to the `GemmInputs` in global memory."""
+
     @pl.loop(0, plan.turns())
     def _(turn: jax.Array) -> None:
         i, j = plan.tile(turn)

@@ -32,7 +32,7 @@ _MOST_LAUNCHES = 16
 
 Case = QuantizeCase | GemmCase
 _KERNELS = {QuantizeCase: quantize, GemmCase: mlp_gemm}
-_REFERENCES = {QuantizeCase: reference_operand, GemmCase: reference_gemm}
+_REFERENCES: dict[type, Callable[..., Any]] = {QuantizeCase: reference_operand, GemmCase: reference_gemm}
 
 
 class ModuleCall(NamedTuple):
