@@ -1,14 +1,17 @@
 """Attention that writes FP8 operands, in Mosaic's interpreter with race detection."""
 
 import dataclasses
+import subprocess
+import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from t5x_te.backends import t5_attention
 from t5x_te.backends.base import ATTENTION_BLOCK, MODULES
-from t5x_te.backends.checks.attention import example, segment_ids
+from t5x_te.backends.checks.attention import both_passes, example, segment_ids
 from t5x_te.backends.checks.attention_block import kernel_errors
 from t5x_te.backends.checks.verify import checks_of, without_kernels
 from t5x_te.backends.fused_fp8 import FusedFp8Backend
@@ -47,6 +50,37 @@ def case_of(workload, attention, rows):
 )
 def test_the_operands_are_plain_casts_of_the_bfloat16_results_overflow_included(workload, attention, rows):
     assert list(kernel_errors(BLOCK, case_of(workload, attention, rows))) == []
+
+
+@pytest.mark.slow
+def test_the_operands_leave_out_the_padding_of_odd_lengths():
+    given = case_of(workload_of((21, 13)), CROSS, [(1, 1.0), (2, 1.0)])
+    (out,), (d_arrays,), _ = both_passes(BLOCK.attention, "bfloat16", True, given)
+    config, inputs = t5_attention.kernel_arguments(*given.layers, None, given.mask)
+    kernels = t5_attention.Fp8Kernels(True, config, ("float8_e4m3fn",) * 2, (13, 21), amax_slots=2)
+    one = jnp.ones(1)
+    operand, *saved = kernels.forward(inputs, one)
+    d_operands, _ = kernels.backward(inputs, *saved, given.d_out, one, (one, one))
+    for (values, transposed, amax), x in zip((operand, *d_operands), (out, *d_arrays), strict=True):
+        assert relative_error(values.astype("f4"), x.reshape(values.shape).astype("f4")) < 0.05
+        assert (transposed == values.transpose(1, 2, 0)).all()
+        assert float(amax.max()) == pytest.approx(float(abs(x).max()), rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_interpreter_notices_an_operand_that_is_copied_out_without_a_fence():
+    """A fault leaves the interpreter unusable, hence the process."""
+    code = """
+import types
+import jax.numpy as jnp
+from t5x_te.kernels import attention, attention_inputs as inputs, attention_stores as stores
+stores.plgpu = types.SimpleNamespace(**vars(stores.plgpu) | {"commit_smem": lambda: None})
+ids = jnp.ones((1, 64), jnp.int32)
+qkv = jnp.ones((1, 64, 192), jnp.bfloat16)
+given = inputs.AttentionInputs((qkv,), None, None, *inputs.segments_and_ranges(ids, ids, False))
+print(attention.forward_fp8(inputs.AttentionConfig(64), "float8_e4m3fn", given, jnp.ones(1), interpret=True))
+"""
+    assert "RACE DETECTED" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
 
 
 FAULTS = {

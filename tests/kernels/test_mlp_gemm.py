@@ -11,7 +11,7 @@ import pytest
 
 from t5x_te.kernels.checks import GemmCase
 from t5x_te.kernels.interpreter import interpreted
-from t5x_te.kernels.mlp_gemm import mlp_gemm
+from t5x_te.kernels.mlp_gemm import _Plan, mlp_gemm
 from t5x_te.kernels.operands import ElementwiseOp, reference_gemm
 from t5x_te.parallel.xla_flags import is_tuned_jax
 
@@ -63,6 +63,21 @@ def test_a_relu_passes_the_gradient_of_units_too_small_for_fp8_and_a_nan_shows_i
     d_gates = np.asarray(run(backward, ones, jnp.ones(1)).operand.values[:-1, 0], np.float32)
     is_active = np.asarray(inputs.x[:-1], np.float32) @ np.asarray(inputs.kernel[0], np.float32).T > 0
     np.testing.assert_array_equal(d_gates, is_active * 64 * float(inputs.factor[0]))
+
+
+@pytest.mark.parametrize(("rows", "width", "depth"), [(9216, 2816, 1024), (2304, 5120, 2048), (4096, 10240, 4096)])
+def test_the_blocks_take_each_tile_once_at_sizes_too_large_to_interpret(rows, width, depth):
+    """The last two have several bands of weights, of which xl's last is narrower."""
+    plan = _Plan(ElementwiseOp(GATED), rows, width, depth, group_rows=rows, most_blocks=132)
+
+    def tiles_of_block():
+        turns = jnp.arange(2 + rows * width // 128**2 // 132)
+        return jnp.stack(jax.vmap(plan.tile)(turns), 1), turns < plan.turns()
+
+    cluster = jax.vmap(tiles_of_block, axis_name="block", axis_size=2)
+    tiles, is_taken = jax.device_get(jax.jit(jax.vmap(cluster, axis_name="cluster", axis_size=plan.clusters))())
+    assert sorted(map(tuple, tiles[is_taken])) == list(np.ndindex(rows // 128, width // 128))
+    assert (tiles[:, 0, :, 1] == tiles[:, 1, :, 1]).all()  # A cluster shares one fetch of the weights.
 
 
 @pytest.mark.parametrize(
