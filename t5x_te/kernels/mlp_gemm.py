@@ -27,8 +27,8 @@ _EPILOGUE = _MULTIPLIERS
 _FETCHER = _EPILOGUE + 1
 # Registers for each thread. A block starts with 128 for each of its four warpgroups.
 _MULTIPLIER_REGISTERS = 160
-_EPILOGUE_REGISTERS = 152
-_FETCHER_REGISTERS = 40
+_EPILOGUE_REGISTERS = 168
+_FETCHER_REGISTERS = 24
 _ACCUMULATOR_COLUMNS = 128  # ptxas refuses an instruction on 256, whose operands exceed a thread's first 128 registers
 _SAVED_STAGES = 2
 _BAND_BYTES = 8 << 20  # of the weights, which stay in L2 while all rows pass
@@ -268,26 +268,24 @@ def _shared_memory(plan: _Plan, dtype: str, inputs: GemmInputs) -> dict[str, Any
 
 def _fetch(plan: _Plan, inputs: Any, operands: _Operands) -> None:
     """`inputs` refers to the `GemmInputs` in global memory."""
+    all_steps = plan.turns() * plan.steps
 
-    @pl.loop(0, plan.turns())
-    def _(turn: jax.Array) -> None:
-        i, j = plan.tile(turn)
-
-        @pl.loop(0, plan.steps)
-        def _(step: jax.Array) -> None:
-            count = turn * plan.steps + step
-            stage = lax.rem(count, plan.stages)
-            full = operands.full.at[stage]
-            depth = span(step, _DEPTH)
-            pl.when(count >= plan.stages)(lambda: plgpu.barrier_wait(operands.free.at[stage]))
-            plgpu.copy_gmem_to_smem(inputs.x.at[span(i, GEMM_ROWS), depth], operands.x.at[stage], full)
-            for part in range(plan.parts):
-                source = inputs.kernel.at[pl.ds(part * plan.width + j * plan.tile_width, plan.tile_width), depth]
-                target = operands.kernel.at[stage, pl.ds(part * plan.tile_width, plan.tile_width)]
-                plgpu.copy_gmem_to_smem(source, target, full, collective_axes="block")
+    # LLVM would unroll an inner loop over one tile's steps, whose addresses would then not fit in the registers.
+    @pl.loop(0, all_steps)
+    def _(count: jax.Array) -> None:
+        i, j = plan.tile(lax.div(count, plan.steps))
+        depth = span(lax.rem(count, plan.steps), _DEPTH)
+        stage = lax.rem(count, plan.stages)
+        full = operands.full.at[stage]
+        pl.when(count >= plan.stages)(lambda: plgpu.barrier_wait(operands.free.at[stage]))
+        plgpu.copy_gmem_to_smem(inputs.x.at[span(i, GEMM_ROWS), depth], operands.x.at[stage], full)
+        for part in range(plan.parts):
+            source = inputs.kernel.at[pl.ds(part * plan.width + j * plan.tile_width, plan.tile_width), depth]
+            target = operands.kernel.at[stage, pl.ds(part * plan.tile_width, plan.tile_width)]
+            plgpu.copy_gmem_to_smem(source, target, full, collective_axes="block")
 
     # A block must not end while the other may still arrive at its barriers.
-    @pl.loop(0, lax.min(plan.turns() * plan.steps, plan.stages))
+    @pl.loop(0, lax.min(all_steps, plan.stages))
     def _(stage: jax.Array) -> None:
         plgpu.barrier_wait(operands.free.at[stage])
 

@@ -255,6 +255,9 @@ print(jax.__version__)
     assert ("0.11.2" if oldest else jax.__version__) in done.stdout.splitlines()
     assert re.findall(r"(\d+) bytes spill stores", done.stdout + done.stderr) == ["0"] * (8 + 6 + 2 + 12)
     assert "serialized" not in done.stdout + done.stderr  # ptxas would wait for each tensor-core instruction in turn.
+    # With any fewer, the GEMM's warpgroups would wait for ever for the registers that they ask for.
+    registers = re.findall(r"properties for mlp_gemm.*\n.*\n.*Used (\d+) registers", done.stdout + done.stderr)
+    assert registers == ["128"] * 6
 
 
 def estimated(function, mesh, *shapes):
