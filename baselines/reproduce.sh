@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 NAMES=(pretrain_{plain,xla_fp8,te_fp8} mnli_{plain,xla_fp8,te_fp8,lora} squad_finetune
-  t5_small_{mnli_matched,mnli_mismatched,squad} kernels_{fused,xla} attention
+  t5_small_{mnli_matched,mnli_mismatched,squad} kernels_{fused,xla}
   student_{alone,distilled} dpo ranking)
 DATA=${T5X_TE_TEST_DATA:-../shared}/data
 RUNS=${RUNS:-runs/baselines}
@@ -97,41 +97,17 @@ lora() {
   keep mnli_lora/against_peft.json "$PYTHON" baselines/against_peft.py "$RUNS/mnli_lora"
 }
 
-# kernels fused|xla: pre-trains and then fine-tunes a model that is small enough for the kernels' interpreter.
-# With two rows a step, the loss settles only as the rate decays.
+# kernels fused|xla: pre-trains a model that is small enough for the kernels' interpreter, with a head that they take.
 kernels() {
   local fused=False
   [[ $1 == xla ]] || fused=True
-  local both=(--gin_file=gin_configs/models/t5_1_1/tiny.gin --gin.T5Config.num_{en,de}coder_layers=1
-    "--gin.FUSED_KERNELS=$fused" --gin.DTYPE=bfloat16 --gin.DROPOUT_RATE=0.1 --gin.RANDOM_SEED=0 --gin.STATS_PERIOD=10
-    --gin.EVAL_PERIOD=20 --gin.EVAL_STEPS=50 --gin.EVAL_BEFORE_TRAINING=True)
-  launch train "kernels_$1_pretrain" xla_fp8 span_corruption text "${both[@]}" --gin_file=gin_configs/runs/pretrain.gin \
+  launch train "kernels_$1" xla_fp8 span_corruption text \
+    --gin_file=gin_configs/models/t5_1_1/tiny.gin --gin_file=gin_configs/runs/pretrain.gin \
+    --gin.T5Config.num_{en,de}coder_layers=1 --gin.T5Config.{num_heads=1,head_dim=64} "--gin.FUSED_KERNELS=$fused" \
+    --gin.DTYPE=bfloat16 --gin.DROPOUT_RATE=0.1 --gin.RANDOM_SEED=0 --gin.STATS_PERIOD=10 \
+    --gin.EVAL_PERIOD=50 --gin.EVAL_STEPS=25 --gin.EVAL_BEFORE_TRAINING=True \
     --gin.TRAIN_STEPS=100 --gin.BATCH_SIZE=4 --gin.INPUT_LENGTH=64 --gin.TARGET_LENGTH=16 \
     --gin.LEARNING_RATE=3e-3 --gin.WARMUP_STEPS=20
-  launch train "kernels_$1_mnli" xla_fp8 mnli mnli "${both[@]}" --gin_file=gin_configs/runs/finetune.gin \
-    "--gin.INITIAL_CHECKPOINT_PATH=$RUNS/kernels_$1_pretrain" --gin.TRAIN_STEPS=120 --gin.BATCH_SIZE=2 --gin.PACK=True \
-    --gin.INPUT_LENGTH=256 --gin.TARGET_LENGTH=32 "--gin.infer_eval/utils.DatasetConfig.split=validation_matched[:64]" \
-    --gin.MAX_DECODE_LENGTH=16 \
-    --gin.LEARNING_RATE=4e-3 --gin.WARMUP_STEPS=0 "--gin.SCHEDULE='constant * cosine_decay'" \
-    --gin.create_learning_rate_scheduler.steps_per_cycle=120
-}
-
-# attention: fine-tunes one pre-trained model twice, unfused and through our attention kernel in the interpreter.
-attention() {
-  local kernel all=(--gin_file=gin_configs/models/t5_1_1/tiny.gin --gin.T5Config.num_{en,de}coder_layers=1
-    --gin.T5Config.{num_heads=1,head_dim=64} --gin.DTYPE=bfloat16 --gin.DROPOUT_RATE=0.1 --gin.RANDOM_SEED=0
-    --gin.STATS_PERIOD=5 --gin.LEARNING_RATE=3e-3)
-  launch train attention_pretrain plain span_corruption text "${all[@]}" --gin_file=gin_configs/runs/pretrain.gin \
-    --gin.TRAIN_STEPS=100 --gin.BATCH_SIZE=4 --gin.INPUT_LENGTH=64 --gin.TARGET_LENGTH=16 --gin.WARMUP_STEPS=20
-  for kernel in unfused t5; do
-    launch train "attention_${kernel}_mnli" plain mnli mnli "${all[@]}" --gin_file=gin_configs/runs/finetune.gin \
-      "--gin.TransformerEngineConfig.attention=$kernel" "--gin.INITIAL_CHECKPOINT_PATH=$RUNS/attention_pretrain" \
-      --gin.TRAIN_STEPS=60 --gin.BATCH_SIZE=2 --gin.PACK=True --gin.INPUT_LENGTH=384 --gin.TARGET_LENGTH=48 \
-      --gin.EVAL_PERIOD=20 --gin.EVAL_STEPS=8 --gin.EVAL_BEFORE_TRAINING=True \
-      "--gin.infer_eval/utils.DatasetConfig.split=validation_matched[:8]" \
-      --gin.MAX_DECODE_LENGTH=16 --gin.WARMUP_STEPS=0 "--gin.SCHEDULE='constant * cosine_decay'" \
-      --gin.create_learning_rate_scheduler.steps_per_cycle=60
-  done
 }
 
 # with_loss FOLDER DATA_FOLDER GIN_FLAGS...
@@ -168,7 +144,6 @@ reproduce() {
     mnli_lora) lora ;;
     mnli_*) mnli "${1#mnli_}" ;;
     kernels_*) kernels "${1#kernels_}" ;;
-    attention) attention ;;
     student_*) student "${1#student_}" ;;
     dpo)
       derived dpo preferences --gin.TRAIN_STEPS=40 --gin.BATCH_SIZE=6 --gin.INPUT_LENGTH=256 --gin.TARGET_LENGTH=24 \
