@@ -3,6 +3,7 @@ import re
 import pytest
 
 from t5x_te.cli import COMMANDS, main
+from t5x_te.runs.predict.decoding import batch_size_of
 from tests.support.configs import load, run_module, tiny_pretraining
 
 
@@ -18,7 +19,7 @@ def test_help_imports_nothing_heavy(command, tmp_path):
 def test_help_shows_the_defaults_that_a_run_gets(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["infer", "--help"])
-    batch_size = load("infer", "./model", "questions.csv").data.batch_size
+    batch_size = batch_size_of(load("infer", "./model", "questions.csv").data)
     assert re.search(rf"--batch-size N .*\(default: {batch_size}\)", capsys.readouterr().out)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from t5x_te.backends.base import MLP_GEMM, MODULES
+from t5x_te.backends.base import ATTENTION_BLOCK, MLP_GEMM, MODULES
 from t5x_te.backends.checks import runner
 from t5x_te.backends.checks.verdicts import AttentionCheck, Fp8Check, Verdict
 from t5x_te.backends.checks.verify import with_passing_kernels
@@ -40,7 +40,7 @@ SLOWER = Verdict(None, 1.0, 0.9)
 def test_a_cpu_interprets_them_only_in_training_and_when_asked_to():
     insisting = dataclasses.replace(FP8, fused_kernels=True)
     backend = select_backend(insisting, mesh_of(), TRAINING)
-    assert (backend.name, backend.fused, backend.emulated) == ("xla_fp8", MODULES, True)
+    assert (backend.name, backend.fused, backend.emulated) == ("xla_fp8", (*MODULES, ATTENTION_BLOCK), True)
     assert select_backend(FP8, mesh_of(), TRAINING).fused == ()
     assert select_backend(insisting, mesh_of(), Workload(1, 64, "bfloat16")).fused == ()
 
