@@ -62,6 +62,11 @@ class Vocabulary(abc.ABC):
         """The ids that open every text, such as CodeT5's <s>."""
         return ()
 
+    @property
+    def added_ids(self) -> set[int]:
+        """The tokens that are cut out of a text before the rest is tokenised."""
+        return set()
+
     @functools.cached_property
     def special_ids(self) -> SpecialIds:
         return self._own_special_ids()

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from t5x_te.data.tokenizer_kinds import Tokenizer
 from t5x_te.data.vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -76,8 +75,6 @@ def _ordinary_token(vocabulary: Vocabulary) -> int:
 
 def _changing_what_follows(vocabulary: Vocabulary, anchor: int) -> list[int]:
     """The added tokens after which the next token is spelt in another way than usual."""
-    if not isinstance(vocabulary, Tokenizer):
-        return []
     decode = vocabulary.decode
     usual = decode([anchor, anchor]).removeprefix(decode([anchor]))
     added = (token for token in vocabulary.added_ids if token < vocabulary.size)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from t5x_te.backends.settings import BackendSettings
-from t5x_te.checkpoints.layers import LayerChoice
 from t5x_te.data.vocabulary import Vocabulary
 from t5x_te.decoding.settings import DecodeSettings
 from t5x_te.errors import UserError, require_choice, require_count, require_number
@@ -23,6 +22,7 @@ from t5x_te.training.optimizers import AdamW, Optimizer
 from t5x_te.training.schedules import FactorSchedule, Schedule
 
 if TYPE_CHECKING:  # `benchmark gpu` builds a model where the libraries that read data are not installed.
+    from t5x_te.checkpoints.layers import LayerChoice
     from t5x_te.tasks.dataset import Dataset
 
 
