@@ -29,10 +29,12 @@ def load(command, *arguments):
 def run_module(module, *arguments, cwd, code=0, python=sys.executable, **environment):
     """Runs `python -m t5x_te.<module>` and returns all that it printed."""
     path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    inherited = dict(os.environ)
+    inherited.pop("NVTE_JAX_CUSTOM_CALLS", None)  # A test that emulated Transformer Engine has turned its kernels off.
     done = subprocess.run(
         [python, "-m", f"t5x_te.{module}".rstrip("."), *arguments],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": path, **environment},
+        env={**inherited, "PYTHONPATH": path, **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
