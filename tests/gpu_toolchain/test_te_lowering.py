@@ -113,7 +113,9 @@ def test_te_partitions_its_kernels_over_a_mesh(selector, mesh, microbatches):
     assert re.search(rf"bf16\[{rows},{INPUTS},{heads},80\].*te_fused_attn_backward_ffi", text)
     assert re.search(rf"bf16\[{rows},{INPUTS},3,{heads * 64}\].*te_gemm_v2_ffi", text)
     if microbatches == 1:  # Otherwise each shard runs alone, and its maxima are merged afterwards.
-        assert len(re.findall(r"f32\[1\]\S* all-reduce\(%te_", text)) == 3 * (4 + 7)  # a maximum for each operand
+        # An amax for each operand, over all eight devices. XLA reduces both layers' at once, after their loop.
+        amaxes = re.findall(r"f32\[2,1,1\]\S* all-reduce\(.*replica_groups=\{\{0,1,2,3,4,5,6,7\}\}", text)
+        assert len(amaxes) == 3 * (4 + 7)
         meanings = re.findall(r'jax.te_call = "(.*?)"', lowered.as_text())
         assert any("ActLuPrimitive" in meaning for meaning in meanings)
         assert not [meaning for meaning in meanings if " at 0x" in meaning]  # An address would miss the cache.
