@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from t5x_te.gpus import Capability, Generation, generation_of
@@ -29,3 +30,8 @@ def _capability_of(device: Any) -> Capability:
     if not (major.isdigit() and minor[:1].isdigit()):
         return 0, 0
     return int(major), int(minor[0])  # The minor may end in a letter, as in "9.0a".
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """`jit` raises either type when a device runs out."""
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in str(error)

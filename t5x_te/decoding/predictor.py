@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from t5x_te.backends.attention import UnfusedAttention
-from t5x_te.backends.devices import on_gpu
+from t5x_te.backends.devices import is_out_of_memory, on_gpu
 from t5x_te.backends.fused import FusedAttention
 from t5x_te.backends.t5_attention import T5Attention
 from t5x_te.data.vocabulary import Vocabulary
@@ -282,8 +282,8 @@ class Predictor:
                 try:
                     with jax.set_mesh(self._mesh):
                         result = run_batch(batch, by_shape[batch.shape])
-                except (jax.errors.JaxRuntimeError, ValueError) as error:  # `jit` raises either for a lack of memory.
-                    if "RESOURCE_EXHAUSTED" not in str(error) or not self._can_halve(batch.shape):
+                except Exception as error:
+                    if not is_out_of_memory(error) or not self._can_halve(batch.shape):
                         raise
                     self._size_limit = batch.shape.capacity // 2
                     logger.warning("A batch of %d ran out of memory, so it is halved.", batch.shape.capacity)

@@ -37,14 +37,19 @@ def matmuls(program: Program) -> list[Matmul]:
         if not (attention or is_gemm(instruction)):
             continue
         path = instruction.origin
-        in_layer, in_kernel = bool(re.search(r"/layers(_\d+)?/", path)), bool(re.search(r"\bbh[qk][dk],", path))
-        kind = "attention" if attention or in_kernel else "dense" if in_layer else "logits"
-        if "/optimizer/" in path:
-            kind = "optimizer"
         flops = _attention_flops(instruction) if attention else Gemm.of(instruction).flops
         fp8 = not attention and Gemm.of(instruction).fp8
-        found.append(Matmul(kind, flops * instruction.runs, fp8, "rematted_computation" in path))
+        found.append(Matmul(_matmul_kind(instruction), flops * instruction.runs, fp8, "rematted_computation" in path))
     return found
+
+
+def _matmul_kind(instruction: Instruction) -> str:
+    path = instruction.origin
+    if "/optimizer/" in path:
+        return "optimizer"
+    if is_attention(instruction) or re.search(r"\bbh[qk][dk],", path):
+        return "attention"
+    return "dense" if re.search(r"/layers(_\d+)?/", path) else "logits"
 
 
 def is_gemm(instruction: Instruction) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
+from t5x_te.backends.devices import is_out_of_memory
 from t5x_te.errors import UserError, first_line
 from t5x_te.parallel import processes
 from t5x_te.reporting.library_log import note_abort_in
@@ -41,7 +40,7 @@ def recording(folder: str | Path, metadata: Mapping[str, Any], config_text: str,
 def explaining_memory(fix: str) -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JaxRuntimeError, ValueError) as error:  # `jit` raises either.
-        if "RESOURCE_EXHAUSTED" not in str(error):
+    except Exception as error:
+        if not is_out_of_memory(error):
             raise
         raise UserError(f"The device ran out of memory ({first_line(error)}). {fix}") from error

@@ -135,10 +135,14 @@ class PairTask(FileTask):
         for item, ids in zip(items, encoded, strict=True):
             record = as_json(item.record)
             columns = record.pop(OTHER_COLUMNS, {})
-            pairs = ids.pairs() if isinstance(ids, Compound) else []
-            inputs: np.ndarray = pairs[0][0] if pairs else ids[0]
-            targets: np.ndarray | None = pairs[0][1] if pairs else ids[1]
-            text = item.targets.texts[0] if isinstance(ids, Compound) else item.targets
+            if isinstance(ids, Compound):
+                pairs = ids.pairs()
+                inputs, targets = pairs[0]
+                text = item.targets.texts[0]
+            else:
+                pairs = []
+                inputs, targets = ids
+                text = item.targets
             example = Example(inputs, targets, item.inputs, text, record, columns=columns, vocabulary=vocabulary)
             if self.fields.has_several_targets:
                 example.pairs = pairs

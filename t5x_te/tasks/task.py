@@ -102,7 +102,7 @@ class Task(abc.ABC):
 
     def examples(self, items: Sequence[Item], encoded: Sequence[Encoded], vocabulary: Vocabulary) -> list[Example]:
         """Puts the text beside the ids that `encode` made of `items`."""
-        return [Example(e[0], e[1], vocabulary.decode(e[0]), vocabulary.decode(e[1]), {}) for e in encoded]
+        return [Example(ids[0], ids[1], vocabulary.decode(ids[0]), vocabulary.decode(ids[1]), {}) for ids in encoded]
 
     def template_end(self) -> str:
         """The words that end every text of inputs, and that a cut must keep."""

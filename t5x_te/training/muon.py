@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
-from t5x_te.errors import require_choice, require_number
+from t5x_te.errors import require_number
 from t5x_te.model.parameters import Tree, flatten, unflatten
 from t5x_te.parallel.mesh import partition_spec, stored_axes
-from t5x_te.training.optimizers import AdamWScale, Optimizer, clipping
+from t5x_te.training.optimizers import AdamWScale, Optimizer, clipping, require_update_settings
 
 # Five steps of this odd quintic take singular values from 0.003 to 1 into the range 0.68 to 1.21.
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -62,10 +62,7 @@ class Muon(Optimizer):
 
     def __post_init__(self) -> None:
         require_number("Muon.momentum", self.momentum, below=1)
-        require_number("Muon.weight_decay", self.weight_decay)
-        if self.clip_norm is not None:
-            require_number("Muon.clip_norm", self.clip_norm, minimum=1e-30)
-        require_choice("Muon.moment_dtype", self.moment_dtype, ("float32", "bfloat16"))
+        require_update_settings("Muon", self.weight_decay, self.clip_norm, self.moment_dtype)
 
     def transformation(self, rate: jax.Array | float) -> optax.GradientTransformation:
         return optax.chain(

@@ -25,6 +25,13 @@ class Optimizer(Protocol):
         return jnp.asarray(rate, jnp.float32)
 
 
+def require_update_settings(optimizer: str, weight_decay: float, clip_norm: float | None, moment_dtype: str) -> None:
+    require_number(f"{optimizer}.weight_decay", weight_decay)
+    if clip_norm is not None:
+        require_number(f"{optimizer}.clip_norm", clip_norm, minimum=1e-30)
+    require_choice(f"{optimizer}.moment_dtype", moment_dtype, ("float32", "bfloat16"))
+
+
 def clipping(limit: float | None) -> optax.GradientTransformation:
     """As `optax.clip_by_global_norm`, whose division of every gradient XLA stores in full instead of fusing it.
 
@@ -57,10 +64,7 @@ class AdamW(Optimizer):
         require_number("AdamW.b1", self.b1, below=1)
         require_number("AdamW.b2", self.b2, below=1)
         require_number("AdamW.eps", self.eps)
-        require_number("AdamW.weight_decay", self.weight_decay)
-        if self.clip_norm is not None:
-            require_number("AdamW.clip_norm", self.clip_norm, minimum=1e-30)
-        require_choice("AdamW.moment_dtype", self.moment_dtype, ("float32", "bfloat16"))
+        require_update_settings("AdamW", self.weight_decay, self.clip_norm, self.moment_dtype)
 
     def transformation(self, rate: jax.Array | float) -> optax.GradientTransformation:
         adam = self._adam()
