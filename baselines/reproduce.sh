@@ -29,6 +29,7 @@ END
 
 MNLI_LENGTHS=(--gin.INPUT_LENGTH=512 --gin.TARGET_LENGTH=48)
 SQUAD_LENGTHS=(--gin.INPUT_LENGTH=960 --gin.TARGET_LENGTH=64)
+GREEDY_FLOAT32=(--gin.USE_GENERATION_CONFIG=False --gin.DTYPE=float32)
 
 # Runs a command or, in a dry run, prints it.
 run() { if ((DRY_RUN)); then printf '%q ' "$@" && echo; else "$@"; fi; }
@@ -155,11 +156,11 @@ reproduce() {
       finetune "$1" plain squad --gin.BATCH_SIZE=4 --gin.TRAIN_STEPS=50 "${SQUAD_LENGTHS[@]}" \
         "--gin.EVAL_SPLIT=validation[:500]" ;;
     t5_small_mnli_*)
-      evaluate "$1" plain mnli google-t5/t5-small --gin.DTYPE=float32 --gin.MAX_DECODE_LENGTH=8 \
+      evaluate "$1" plain mnli google-t5/t5-small "${GREEDY_FLOAT32[@]}" --gin.MAX_DECODE_LENGTH=8 \
         "${MNLI_LENGTHS[@]}" "--gin.EVAL_SPLIT=validation_${1#t5_small_mnli_}"
       [[ $1 == *mismatched ]] || against_transformers "$1" mnli ;;
     t5_small_squad)
-      evaluate "$1" plain squad google-t5/t5-small --gin.DTYPE=float32 --gin.MAX_DECODE_LENGTH=64 "${SQUAD_LENGTHS[@]}"
+      evaluate "$1" plain squad google-t5/t5-small "${GREEDY_FLOAT32[@]}" --gin.MAX_DECODE_LENGTH=64 "${SQUAD_LENGTHS[@]}"
       against_transformers "$1" squad ;;
   esac
 }

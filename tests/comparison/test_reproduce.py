@@ -50,6 +50,9 @@ def test_every_command_is_accepted_and_has_the_settings_of_its_record(tmp_path, 
         today = settings_on_a_cpu(run.config_text)
         macros = [name for name in recorded.keys() - spared if name.isupper() and today.get(name) is not None]
         assert {name: today[name] for name in macros} == {name: recorded[name] for name in macros}, names[-1]
+        # A record without these macros was made as if they had these values.
+        for name, unrecorded in (("USE_GENERATION_CONFIG", False), ("RESTORE_TRAINING_STATE", True)):
+            assert today.get(name, unrecorded) == recorded.get(name, unrecorded), names[-1]
         if scored := load_runs(REPOSITORY / "baselines/runs" / names[-1])[0].task_metrics:
             split = (run.metrics_data if "t5x_te.train" in words else run.data).split
             count = next(iter(scored.values()))[-1]["examples"]
